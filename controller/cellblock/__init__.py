@@ -1,0 +1,1 @@
+"""A self-hosted sandbox where AI agents run Python."""

@@ -1,0 +1,1 @@
+"""The front doors. They parse, call the controller and render; they hold no logic."""

@@ -1,0 +1,47 @@
+"""Artifacts: stored output, and pages of it."""
+
+from datetime import datetime
+from typing import Annotated
+
+from pydantic import Field
+
+from cellblock.models.base import Request, Response, Text
+
+Position = Annotated[int, Field(ge=1, le=2**53)]
+
+
+class Artifact(Response):
+    id: str
+    name: str
+    mime: str
+    size: int
+    lines: int
+    created: datetime
+
+
+class ArtifactList(Response):
+    artifacts: list[Artifact]
+
+
+class ArtifactRef(Request):
+    id: Text = Field(max_length=200, description="The id, with or without `artifact://`.")
+
+
+class ArtifactRead(ArtifactRef):
+    offset: Position = Field(1, description="The first line, from 1.")
+    limit: Position = Field(200, description="The most lines to return.")
+    column: Position = Field(1, description="The byte of the first line to start at, from 1.")
+    search: Text | None = Field(
+        None,
+        min_length=1,
+        max_length=1000,
+        pattern=r"^[^\n]*$",
+        description="Return only the lines that hold this literal text, numbered.",
+    )
+
+
+class ArtifactPage(Response):
+    text: str
+    total_lines: int
+    next_offset: int | None = Field(description="Where the next page starts; null at the end.")
+    next_column: int = Field(1, description="Above 1 when this page ends inside a line.")

@@ -1,0 +1,52 @@
+"""What all models have in common."""
+
+from typing import Annotated, Any, Self
+
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationError
+
+from cellblock.errors import InvalidRequest, explain
+
+
+class Response(BaseModel):
+    # Schemas are built on first use, so a command pays only for the models that it touches.
+    model_config = ConfigDict(defer_build=True, json_schema_serialization_defaults_required=True)
+
+
+class Request(BaseModel):
+    model_config = ConfigDict(defer_build=True, extra="forbid", allow_inf_nan=False)
+
+    @classmethod
+    def of(cls, /, **fields: Any) -> Self:
+        """Build a request from a caller's arguments, or raise `InvalidRequest`."""
+        try:
+            return cls.model_validate(fields)
+        except ValidationError as error:
+            raise InvalidRequest(explain(error)) from None
+
+
+class Nothing(Request):
+    """The request of an operation that takes no arguments."""
+
+
+class Done(Response):
+    """The response of an operation that has only a sentence to say."""
+
+    text: str
+
+
+def _encodable(text: str) -> str:
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        raise ValueError(f"holds a lone surrogate at position {error.start}") from None
+    return text
+
+
+Text = Annotated[str, AfterValidator(_encodable)]
+PathText = Annotated[str, Field(min_length=1, max_length=4096, pattern=r"^[^\x00]*$")]
+EnvName = Annotated[str, Field(pattern=r"^[A-Za-z_][A-Za-z0-9_]*$", max_length=256)]
+EnvValue = Annotated[str, Field(pattern=r"^[^\x00]*$", max_length=32_000)]
+Name = Annotated[str, Field(pattern=r"^[A-Za-z0-9_][A-Za-z0-9_.-]{0,63}$")]
+
+# A leading "~" marks an unnamed session: it has no record, and ends with its controller.
+SessionName = Annotated[str, Field(pattern=r"^~?[A-Za-z0-9_][A-Za-z0-9_.-]{0,63}$")]

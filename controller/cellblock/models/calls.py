@@ -1,0 +1,136 @@
+"""A call: the cells that go in, the events on the way, and the result."""
+
+import base64
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BeforeValidator, Field, PlainSerializer
+
+from cellblock.errors import CallFailed
+from cellblock.models.artifacts import Artifact
+from cellblock.models.base import EnvName, EnvValue, PathText, Request, Response, SessionName, Text
+
+MAX_CELLS = 1000
+# Even when each character takes six bytes in JSON, a cell fits a gateway's 10 MiB message.
+MAX_CODE_CHARS = 1_500_000
+
+Status = Literal["ok", "error", "timeout", "cancelled", "died"]
+CellStatus = Literal["pending", "running", "complete", "error", "skipped"]
+State = Literal["kept", "restored", "lost"]
+
+
+class Cell(Request):
+    code: Text = Field(max_length=MAX_CODE_CHARS)
+    title: Text | None = Field(None, max_length=200)
+
+    def __init__(self, code: str | None = None, title: str | None = None, **unknown: Any) -> None:
+        super().__init__(code=code, title=title, **unknown)
+
+    # Without this flag, pydantic would route every validation through the `__init__` above.
+    __init__.__pydantic_base_init__ = True  # type: ignore[attr-defined]
+
+
+class CallRequest(Request):
+    """Where and for how long something runs."""
+
+    timeout: float | None = Field(None, description="Seconds for the whole call, 1 to 600.")
+    cwd: PathText | None = Field(None, description="A folder inside the workspace.")
+    reset: bool = Field(False, description="Start with a new kernel.")
+    session: SessionName | None = Field(None, description="Without it, nothing is kept.")
+    env: dict[EnvName, EnvValue] | None = Field(None, max_length=256)
+
+
+class ExecuteRequest(CallRequest):
+    cells: list[Cell] = Field(min_length=1, max_length=MAX_CELLS)
+
+
+class BashRequest(CallRequest):
+    command: Text = Field(max_length=100_000, pattern=r"^[^\x00]*$")
+
+
+class CellError(Response):
+    name: str
+    value: str
+    traceback: str
+    cell: int = Field(description="The cell's index, from 0.")
+
+
+class CellResult(Response):
+    index: int
+    title: str | None = None
+    status: CellStatus = "pending"
+    text: str = ""
+    duration: float = 0.0
+
+
+class Image(Response):
+    mime: Literal["image/png", "image/jpeg"]
+    data: Annotated[
+        bytes,
+        BeforeValidator(lambda data: base64.b64decode(data) if isinstance(data, str) else data),
+        PlainSerializer(lambda data: base64.b64encode(data).decode(), str, when_used="json"),
+    ] = Field(repr=False, description="Base64 in JSON.")
+
+
+class Truncation(Response):
+    total_lines: int
+    total_bytes: int
+    output_lines: int
+    output_bytes: int
+    artifact: str | None = Field(description="Null only when the store could not be written.")
+
+
+class Result(Response):
+    kind: Literal["result"] = "result"
+    ok: bool
+    status: Status
+    text: str = Field(description="All that a model needs to read, notices included.")
+    stdout: str = ""
+    stderr: str = ""
+    value: str | None = None
+    error: CellError | None = None
+    cells: list[CellResult] = []
+    images: list[Image] = []
+    json_outputs: list[Any] = []
+    status_events: list[dict[str, Any]] = []
+    artifacts: list[Artifact] = []
+    truncation: Truncation | None = None
+    cancelled: bool = False
+    stdin_requested: bool = False
+    state: State = "kept"
+    notices: list[str] = []
+
+    def raise_for_status(self) -> Self:
+        if not self.ok:
+            raise CallFailed(self.text)
+        return self
+
+
+class Chunk(Response):
+    """Sanitised text. `display` is a value or a rich output, and `error` a traceback."""
+
+    kind: Literal["chunk"] = "chunk"
+    cell: int
+    stream: Literal["stdout", "stderr", "display", "error"]
+    text: str
+
+
+class Display(Response):
+    """One structured output: an image, a JSON value or a status event."""
+
+    kind: Literal["display"] = "display"
+    cell: int
+    image: Image | None = None
+    json_output: Any = None
+    status_event: dict[str, Any] | None = None
+
+
+class CellState(Response):
+    kind: Literal["cell"] = "cell"
+    cell: int
+    title: str | None = None
+    status: CellStatus
+    duration: float = 0.0
+
+
+Progress = Chunk | Display | CellState
+Event = Annotated[Progress | Result, Field(discriminator="kind")]

@@ -1,0 +1,30 @@
+"""Sessions and their checkpoints."""
+
+from datetime import datetime
+
+from pydantic import Field
+
+from cellblock.models.base import Name, PathText, Request, Response, SessionName
+
+
+class SessionRef(Request):
+    session: SessionName
+    cwd: PathText | None = Field(None, description="Needed only if the name has several kernels.")
+
+
+class CheckpointRequest(SessionRef):
+    name: Name = Field(description="The checkpoint, or for a fork the new session.")
+
+
+class SessionInfo(Response):
+    name: str
+    cwd: str = Field(description="Relative to the workspace.")
+    busy: bool
+    calls: int
+    started: datetime
+    last_used: datetime
+    checkpoints: list[str]
+
+
+class SessionList(Response):
+    sessions: list[SessionInfo]

@@ -1,0 +1,1 @@
+"""Notebooks on the host: an editor that needs no kernel, and a runner that does."""
