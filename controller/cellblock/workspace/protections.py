@@ -64,20 +64,24 @@ class Protections:
         """As `scan`, of the top level and `.git/config` alone."""
         return _Scan(self, whole=False).run()
 
-    def level(self, place: Place) -> Level:
-        """How `place` is protected, or would be if it existed."""
+    def level(self, place: Place, of_parent: bool = False) -> Level:
+        """How `place`, or the folder that holds it, is protected, or would be if it existed."""
         if not self._scanned:
             _Scan(self, whole=True).run()  # A symlink anywhere in the tree may protect it.
             self._scanned = True
         level = self._base
-        folded = tuple(map(fold, place.parts))
-        for depth, name in enumerate(place.parts, 1):
+        for depth in range(1, len(place.parts) + (not of_parent)):
             parent = place.folders[depth - 1] if depth <= len(place.folders) else None
-            linked = self._link_targets.get(folded[:depth], Level.OPEN)
-            level = max(level, linked, self._judge(folded[:depth], parent, name))
-        for link in place.links:
+            level = max(level, self.own_level(place.parts[:depth], parent))
+        for link in () if of_parent else place.links:
             level = max(level, self._judge_link(tuple(map(fold, link)), place))
         return level
+
+    def own_level(self, parts: Parts, parent: int | None) -> Level:
+        """How a path is protected, apart from what it inherits."""
+        folded = tuple(map(fold, parts))
+        linked = self._link_targets.get(folded, Level.OPEN)
+        return max(linked, self._judge(folded, parent, parts[-1]))
 
     def _judge(self, folded: Parts, parent: int | None, name: str) -> Level:
         """What the rules say of one path, whatever they say of the folders above it."""
