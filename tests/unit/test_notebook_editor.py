@@ -17,7 +17,7 @@ from cellblock.errors import Conflict, InvalidRequest, NotFound, Refused, TooLar
 from cellblock.models.files import FileRef
 from cellblock.models.notebooks import NotebookCreate, NotebookEdit, NotebookRead
 from cellblock.notebook.editor import NotebookEditor
-from cellblock.notebook.jsontext import MAX_NESTING
+from cellblock.notebook.layout import MAX_NESTING
 from cellblock.notebook.store import MAX_NOTEBOOK_BYTES
 from cellblock.settings import Settings
 from cellblock.workspace import Workspace
@@ -170,7 +170,10 @@ def test_a_bad_request_names_the_path_and_changes_nothing(editor, file, action, 
     ("data", "cause"),
     [
         (b"", "Invalid JSON.*empty"),
-        (b"[]", "Invalid JSON"),
+        (b"[]", "not an object"),
+        (b'{\n "cells": [\n  {\n   "a": 1,\n  }\n ]\n}', "Invalid JSON.*line 5"),
+        (b'{\n "a": {\n "cells": []}\n}', "'cells' is missing"),
+        (b'{"cells": [], "nbformat": "4"}', "not a number"),
         (b'{"cells": [{},]}', "Invalid JSON.*line 1"),
         (b'{"cells": []} {}', "Invalid JSON"),
         (b'{"cells": [], 1: 2}', "Invalid JSON"),
@@ -190,6 +193,32 @@ def test_a_bad_file_is_refused_with_the_cause_and_left_alone(editor, file, data,
         edit(editor, "insert", 0, "")
     assert "a.ipynb" in str(error.value)
     assert file.read_bytes() == data
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        '{\n "a": {\n "cells": []},\n "cells": [{"id": "own"}]\n}',
+        '{\n "cells": [\n  {"id": "own", "a": {\n  }}\n ]\n}',
+        '{\n "cells": [\n  {"id": "own"}, {\n  }\n ]\n}',
+        '{\n "cells": [],\n "cells": [\n  {},\n  {"id": "own"\n  }\n ]\n}',
+    ],
+)
+def test_a_misleading_indent_does_not_change_which_cell_is_edited(editor, file, text):
+    file.write_text(text)
+    expected = json.loads(text)
+    expected["cells"].remove(next(cell for cell in expected["cells"] if cell.get("id") == "own"))
+    edit(editor, "delete", cell_id="own")
+    assert json.loads(file.read_bytes()) == expected
+
+
+def test_long_cells_keep_their_bytes_wherever_their_braces_fall(editor, file):
+    cells = [{"source": "}" + "\u00e9" + "x" * length} for length in range(4070, 4110)]
+    before = json.dumps({"cells": cells}, indent=1)
+    file.write_text(before)
+    edit(editor, "insert", 0, "")
+    edit(editor, "delete", 0)
+    assert file.read_text() == before
 
 
 def test_nesting_at_the_limit_is_kept(editor, file):

@@ -1,14 +1,16 @@
 """A notebook in memory. Only a cell that changes is written anew; the rest keep their bytes."""
 
+import codecs
 import hashlib
 import json
 import secrets
-from collections.abc import Iterator
+from collections.abc import Iterable
+from contextlib import suppress
 from functools import cached_property
-from typing import Any, BinaryIO
+from typing import Any
 
 from cellblock.errors import Conflict, InvalidRequest, NotFound, TooLarge
-from cellblock.notebook import jsontext
+from cellblock.notebook import layout
 
 EMPTY = {
     "cells": [],
@@ -22,33 +24,39 @@ EMPTY = {
 
 
 class Notebook:
-    """`cells` and `metadata` are for reading. Changes go through the methods."""
-
     def __init__(self, path: str, data: bytes) -> None:
         self.path = path
         self._data = data
-        fields, self._head, self._texts, self._tail = _parse(path, data)
-        self.cells = _checked_cells(path, fields)
-        metadata, minor = fields.get("metadata"), fields.get("nbformat_minor")
-        self.metadata: dict[str, Any] = metadata if isinstance(metadata, dict) else {}
-        self._has_ids = isinstance(minor, int) and minor >= 5
-        self._newline = "\r\n" if self._head.startswith("{\r\n") else "\n"
-        self._new_metadata: dict[str, Any] = {}
+        self._parts = _parse(path, data)
+        self._newline = layout.newline_of(self._parts.head)
 
     @classmethod
     def empty(cls, path: str) -> "Notebook":
-        return cls(path, (jsontext.render(EMPTY, "\n") + "\n").encode())
+        return cls(path, layout.dump(EMPTY, "\n") + b"\n")
+
+    def __len__(self) -> int:
+        return len(self._parts.cells)
 
     @cached_property
     def revision(self) -> str:
         """Of the bytes that were loaded."""
-        return revision_of(self._data)
+        return revision_of([self._data])
+
+    @property
+    def metadata(self) -> dict[str, Any]:
+        metadata = self._parts.fields.get("metadata")
+        return metadata if isinstance(metadata, dict) else {}
+
+    def cell(self, index: int) -> dict[str, Any]:
+        """A copy to read, parsed anew each time. Its fields may hold anything."""
+        cell: dict[str, Any] = layout.load(self._parts.cells[index])
+        return cell
 
     def find(self, index: int | None, cell_id: str | None) -> int:
         """The index of the one cell that an index, an id or both name."""
         if cell_id is None:
-            return self.checked_index(index, last=len(self.cells) - 1)
-        found = [at for at, cell in enumerate(self.cells) if cell.get("id") == cell_id]
+            return self.checked_index(index, last=len(self) - 1)
+        found = [at for at in range(len(self)) if self.cell(at).get("id") == cell_id]
         if not found:
             raise NotFound(f"{self.path} has no cell with the id {cell_id!r}. Read it for the ids.")
         if index is None and len(found) > 1:
@@ -71,74 +79,49 @@ class Notebook:
             raise InvalidRequest(f"Cell index {index} is out of range for {self.path}; {valid}.")
         return index
 
-    def source(self, index: int) -> str:
-        return joined(self.cells[index].get("source"))
-
     def insert(self, index: int, cell_type: str, source: str) -> None:
         cell: dict[str, Any] = {"cell_type": cell_type, "metadata": {}, "source": lines(source)}
         if cell_type == "code":
             cell |= {"execution_count": None, "outputs": []}
-        if self._has_ids:
+        minor = self._parts.fields.get("nbformat_minor")
+        if isinstance(minor, int | float) and minor >= 5:
             cell["id"] = secrets.token_hex(8)
         cell = dict(sorted(cell.items()))  # Jupyter's order, so that its next save moves nothing.
-        self.cells.insert(index, cell)
-        self._texts.insert(index, self._rendered(cell))
-
-    def set_source(self, index: int, source: str) -> None:
-        self.update(index, source=lines(source))
+        self._parts.cells.insert(index, layout.dump(cell, self._newline + "  "))
 
     def update(self, index: int, **fields: Any) -> None:
         """Set fields of a cell, such as `source`, `outputs` or `execution_count`."""
-        try:
-            jsontext.check_nesting(fields, above=2)
-        except RecursionError:
-            raise _too_deep(f"Cell {index} of {self.path}") from None
-        self._texts[index] = self._rendered(jsontext.load_exactly(self._texts[index]) | fields)
-        self.cells[index] |= fields
+        self._check_nesting(fields, above=2)
+        cell = layout.load_exactly(self._parts.cells[index]) | fields
+        self._parts.cells[index] = layout.dump(cell, self._newline + "  ")
 
     def update_metadata(self, **fields: Any) -> None:
         """Set fields of the notebook's metadata, such as `language_info`."""
-        changed = {name: new for name, new in fields.items() if self.metadata.get(name) != new}
-        self._new_metadata |= changed
-        self.metadata |= changed
+        self._check_nesting(fields, above=1)
+        frame = self._parts.head + b"[]" + self._parts.tail
+        top = layout.load_exactly(frame)
+        top["metadata"] = (top["metadata"] if self.metadata else {}) | fields
+        self._parts = _laid_out(top, like=frame)._replace(cells=self._parts.cells)
 
     def delete(self, index: int) -> None:
-        del self.cells[index], self._texts[index]
+        del self._parts.cells[index]
 
-    def write(self, file: BinaryIO) -> str:
-        """Write the notebook as it is now, and return the revision of that."""
-        digest = hashlib.sha256()
-        for piece in self._pieces() if self._can_splice() else [self._laid_out()]:
-            # A lone surrogate has no UTF-8, and its backslash escape is also JSON's.
-            data = piece.encode(errors="backslashreplace")
-            digest.update(data)
-            file.write(data)
-        return digest.hexdigest()[:16]
+    def pieces(self) -> list[layout.Piece]:
+        """The file as it should now be."""
+        return layout.join(self._parts)
 
-    def _rendered(self, cell: dict[str, Any]) -> str:
-        return jsontext.render(cell, self._newline + "  ")
-
-    def _can_splice(self) -> bool:
-        return self._head.startswith(f'{{{self._newline} "') and not self._new_metadata
-
-    def _pieces(self) -> Iterator[str]:
-        yield self._head + "["
-        for index, text in enumerate(self._texts):
-            yield f"{',' if index else ''}{self._newline}  "
-            yield text
-        yield f"{self._newline} ]" if self._texts else "]"
-        yield self._tail
-
-    def _laid_out(self) -> str:
-        fields = jsontext.load_exactly("".join(self._pieces()))
-        if self._new_metadata:
-            old = fields.get("metadata")
-            fields["metadata"] = (old if isinstance(old, dict) else {}) | self._new_metadata
-        return jsontext.render(fields, self._newline) + self._tail[len(self._tail.rstrip()) :]
+    def _check_nesting(self, fields: dict[str, Any], above: int) -> None:
+        try:
+            layout.check_nesting(fields, above)
+        except RecursionError:
+            raise _too_deep(f"The change to {self.path}") from None
 
 
-def revision_of(data: bytes) -> str:
-    return hashlib.sha256(data).hexdigest()[:16]
+def revision_of(pieces: Iterable[layout.Piece]) -> str:
+    digest = hashlib.sha256()
+    for piece in pieces:
+        digest.update(piece)
+    return digest.hexdigest()[:16]
 
 
 def lines(text: str) -> list[str]:
@@ -154,27 +137,44 @@ def joined(text: object) -> str:
     return text if isinstance(text, str) else ""
 
 
-def _parse(path: str, data: bytes) -> jsontext.Split:
+def _parse(path: str, data: bytes) -> layout.Split:
+    data = data.removeprefix(codecs.BOM_UTF8)
     try:
-        return jsontext.split(data.decode("utf-8-sig"))
+        with suppress(ValueError):
+            parts = layout.split(data)
+            _check_shape(path, parts.fields)
+            return parts
+        fields = layout.load(data)
+        layout.check_nesting(fields)
+        _check_shape(path, fields)
+        return _laid_out(layout.load_exactly(data), like=data)
     except UnicodeDecodeError as error:
         cause = f"byte {error.start} is not UTF-8. Save it as UTF-8"
     except json.JSONDecodeError as error:
-        cause = f"{error}. Repair it in a text editor" if data else "it is empty. Create it anew"
+        cause = f"{error}. Repair it in a text editor" if data else "it is empty. Delete it"
     except RecursionError:
         raise _too_deep(path) from None
     raise InvalidRequest(f"Invalid JSON in the notebook {path}: {cause}.")
 
 
+def _laid_out(fields: dict[str, Any], like: bytes) -> layout.Split:
+    ending = like[like.rindex(b"}") + 1 :]
+    return layout.split(layout.dump(fields, layout.newline_of(like)) + ending)
+
+
 def _too_deep(what: str) -> TooLarge:
-    return TooLarge(f"{what} nests JSON deeper than the limit of {jsontext.MAX_NESTING} levels.")
+    return TooLarge(f"{what} nests JSON deeper than the limit of {layout.MAX_NESTING} levels.")
 
 
-def _checked_cells(path: str, fields: dict[str, Any]) -> list[dict[str, Any]]:
+def _check_shape(path: str, fields: object) -> None:
+    if not isinstance(fields, dict):
+        raise InvalidRequest(f"{path} is not a notebook: it is not an object with 'cells'.")
     version = fields.get("nbformat", 3 if "worksheets" in fields else 4)
+    if not isinstance(version, int | float):
+        raise InvalidRequest(f"{path} is not a notebook: 'nbformat' is not a number.")
     if version != 4:
         raise InvalidRequest(
-            f"{path} is in notebook format {version!r:.20}, and only 4 is supported. "
+            f"{path} is in notebook format {version}, and only 4 is supported. "
             "Convert it with: jupyter nbconvert --to notebook --nbformat 4"
         )
     cells = fields.get("cells")
@@ -184,4 +184,3 @@ def _checked_cells(path: str, fields: dict[str, Any]) -> list[dict[str, Any]]:
     for index, cell in enumerate(cells):
         if not isinstance(cell, dict):
             raise InvalidRequest(f"{path} is not a notebook: cell {index} is not an object.")
-    return cells

@@ -8,7 +8,7 @@ from cellblock.models.notebooks import (
     NotebookRead,
     NotebookView,
 )
-from cellblock.notebook.document import Notebook
+from cellblock.notebook.document import Notebook, joined, lines
 from cellblock.notebook.store import NotebookStore
 from cellblock.notebook.view import encodable, labels, view
 from cellblock.settings import Settings
@@ -39,21 +39,21 @@ class NotebookEditor:
             else:
                 index = notebook.find(request.cell_index, request.cell_id)
             if request.action == "edit":
-                notebook.set_source(index, request.content or "")
-            cell_type, cell_id = labels(notebook.cells[index])
-            source = notebook.source(index)
+                notebook.update(index, source=lines(request.content or ""))
+            cell = notebook.cell(index)
             if request.action == "delete":
                 notebook.delete(index)
             revision = slot.save(notebook)
+        cell_type, cell_id = labels(cell)
         summary = SUMMARIES[request.action].format(index=index, type=cell_type)
         return NotebookEdited(
-            text=f"{summary}. Notebook now has {len(notebook.cells)} cells.",
+            text=f"{summary}. Notebook now has {len(notebook)} cells.",
             path=encodable(notebook.path),
             action=request.action,
             cell_index=index,
             cell_type=cell_type,
-            total_cells=len(notebook.cells),
-            cell_source=encodable(source),
+            total_cells=len(notebook),
+            cell_source=encodable(joined(cell.get("source"))),
             cell_id=cell_id,
             revision=revision,
         )
@@ -62,8 +62,8 @@ class NotebookEditor:
         notebook = self.store.load(request)
         named = request.cell_index is not None or request.cell_id is not None
         start = notebook.find(request.cell_index, request.cell_id) if named else 0
-        count = request.count or (len(notebook.cells) if request.outline or not named else 1)
-        indexes = range(len(notebook.cells))[start : start + count]
+        count = request.count or (len(notebook) if request.outline or not named else 1)
+        indexes = range(len(notebook))[start : start + count]
         return view(notebook, indexes, bool(request.outline), self._budget)
 
     def create(self, request: NotebookCreate) -> NotebookView:
@@ -79,7 +79,7 @@ class NotebookEditor:
 
 def _insertion_point(notebook: Notebook, request: NotebookEdit) -> int:
     if request.cell_id is None:
-        return notebook.checked_index(request.cell_index, last=len(notebook.cells))
+        return notebook.checked_index(request.cell_index, last=len(notebook))
     index = notebook.find(None, request.cell_id) + 1
     if request.cell_index not in (None, index):
         raise Conflict(

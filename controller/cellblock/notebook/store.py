@@ -40,15 +40,17 @@ class Slot:
         self._check_revision(_read(self._place), revision)
 
     def save(self, notebook: Notebook) -> str:
+        pieces = notebook.pieces()
         with replacing(self._place, MAX_NOTEBOOK_BYTES) as file:
-            revision = notebook.write(file)
+            for piece in pieces:
+                file.write(piece)
             # Jupyter, an editor or sandboxed code takes no lock of ours.
             if _stamp(self._place) != self._stamp:
                 raise Conflict(f"Another program has just saved {self.path}. Read it again.")
-        return revision
+        return revision_of(pieces)
 
     def _check_revision(self, data: bytes, expected: str | None) -> None:
-        if expected is not None and (revision := revision_of(data)) != expected:
+        if expected is not None and (revision := revision_of([data])) != expected:
             raise Conflict(
                 f"{self.path} has changed since revision {expected}; it is now at {revision}. "
                 "Nothing was written. Read it again."

@@ -13,13 +13,14 @@ FRAME_BYTES = 160  # Set aside for a cell's heading and for the line that says w
 
 def view(notebook: Notebook, indexes: range, outline: bool, budget: int) -> NotebookView:
     """As many of these cells as fit `budget` bytes. Only a first cell that does not fit is cut."""
-    path, total = encodable(notebook.path), len(notebook.cells)
+    path, total = encodable(notebook.path), len(notebook)
     blocks = [f"{sanitise(path)}: {total} cells, revision {notebook.revision}"]
     room = budget - len(blocks[0].encode()) - FRAME_BYTES
     cells: list[NotebookCell] = []
     for index in indexes:
-        cell = _outlined(notebook, index) if outline else _whole(notebook, index, max(room, 0))
-        block = _line(cell, notebook.cells[index]) if outline else _block(cell)
+        stored = notebook.cell(index)
+        cell = _outlined(stored, index) if outline else _whole(stored, index, max(room, 0))
+        block = _line(cell, stored) if outline else _block(cell)
         room -= len(block.encode()) + 1
         if cells and (room < 0 or (cell.truncated and not outline)):
             break
@@ -52,28 +53,28 @@ def _label(value: object) -> str | None:
     return " ".join(sanitise(encodable(value[:200])).split()) if isinstance(value, str) else None
 
 
-def _outlined(notebook: Notebook, index: int) -> NotebookCell:
-    source = notebook.source(index).strip()
+def _outlined(stored: dict[str, Any], index: int) -> NotebookCell:
+    source = joined(stored.get("source")).strip()
     start = source[:OUTLINE_CHARS].partition("\n")[0]
-    return _cell(notebook, index, encodable(start.rstrip()), "", truncated=start != source)
+    return _cell(stored, index, encodable(start.rstrip()), "", truncated=start != source)
 
 
-def _whole(notebook: Notebook, index: int, room: int) -> NotebookCell:
-    texts = (_output_text(output) for output in _outputs(notebook.cells[index]))
-    source = encodable(notebook.source(index))
+def _whole(stored: dict[str, Any], index: int, room: int) -> NotebookCell:
+    texts = (_output_text(output) for output in _outputs(stored))
+    source = encodable(joined(stored.get("source")))
     output = encodable("\n".join(text.removesuffix("\n") for text in texts))
     # The source comes first, since an edit replaces all of it.
     shown_source = _cut(source, room - min(len(output), room // 4))
     shown_output = _cut(output, room - len(shown_source.encode()))
     truncated = (shown_source, shown_output) != (source, output)
-    return _cell(notebook, index, shown_source, sanitise(shown_output), truncated)
+    return _cell(stored, index, shown_source, sanitise(shown_output), truncated)
 
 
 def _cell(
-    notebook: Notebook, index: int, source: str, output: str, truncated: bool
+    stored: dict[str, Any], index: int, source: str, output: str, truncated: bool
 ) -> NotebookCell:
-    cell_type, cell_id = labels(notebook.cells[index])
-    count = notebook.cells[index].get("execution_count")
+    cell_type, cell_id = labels(stored)
+    count = stored.get("execution_count")
     return NotebookCell(
         index=index,
         id=cell_id,
@@ -96,9 +97,7 @@ def _output_text(output: dict[str, Any]) -> str:
         traceback = "\n".join(map(joined, frames)) if isinstance(frames, list) else ""
         return traceback or f"{joined(output.get('ename'))}: {joined(output.get('evalue'))}"
     if isinstance(data := output.get("data"), dict):
-        bundle = {
-            mime: v if mime.endswith("json") else encodable(joined(v)) for mime, v in data.items()
-        }
+        bundle = {mime: encodable(joined(value)) for mime, value in data.items()}
         return display_text(bundle) or f"[{', '.join(data)}]"
     return joined(output.get("text"))
 
