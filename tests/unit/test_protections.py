@@ -1,3 +1,4 @@
+import os
 import random
 from pathlib import Path
 
@@ -154,3 +155,19 @@ def test_the_host_and_the_mounts_agree_on_every_path(tmp_path, seed):
         with locate(tmp_path, str(path)) as place:
             mounted = max(mounts.get(above, Level.OPEN) for above in (path, *path.parents))
             assert protections.level(place) == mounted, path
+
+
+def test_what_cannot_be_inspected_is_hidden(tmp_path, monkeypatch):
+    make(tmp_path, "locked/.env", "server.pem")
+    tmp_path.chmod(0o755)
+    monkeypatch.chdir(tmp_path)
+    protections, user = Protections(Path()), os.geteuid()
+    for name in ("locked", "server.pem"):
+        os.chmod(name, 0)
+    try:
+        os.seteuid(user or 65534)  # Root may read anything.
+        found = protections.scan()
+    finally:
+        os.seteuid(user)
+        os.chmod("locked", 0o700)
+    assert found == [Protected("locked", True, True), Protected("server.pem", True, False)]
