@@ -18,7 +18,8 @@ ON_HOST = ["cellblock", "autogen-ext", "llm-sandbox", "nbformat", "nbclient", "d
 IN_IMAGES = ["jupyter-kernel-gateway", "ipykernel", "pandas", "matplotlib"]
 VERDICTS = {True: "met", False: "**missed**", None: ""}
 LEGEND = (
-    "Times are medians, with the p99 in brackets; below 100 samples that is the slowest one. "
+    "Times are medians, with the p99 in brackets; below 100 samples that is the slowest one, "
+    "and a figure with no brackets is one sample or an aggregate. "
     "A ratio is against the best rival whose output was whole."
 )
 

@@ -13,11 +13,12 @@ class Stopwatch:
         self.series: dict[str, list[float]] = defaultdict(list)
 
     def rounds(self, most: int) -> Iterator[int]:
-        """A few rounds, then more while time is left: contenders differ a thousandfold in speed."""
-        fewest = 1 if self.quick else 3
-        deadline = time.perf_counter() + self.seconds
+        """Rounds while time is left, since contenders differ a thousandfold in speed."""
+        start = time.perf_counter()
         for number in range(most):
-            if number >= fewest and time.perf_counter() > deadline:
+            # Overtime, to reach the three samples that a median needs.
+            allowed = self.seconds * (2.5 if number < 3 and not self.quick else 1)
+            if time.perf_counter() - start > allowed:
                 return
             yield number
 

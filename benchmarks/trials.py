@@ -94,7 +94,6 @@ async def _run_on(
 
 async def _attempt(trial: Trial, quick: bool, *contender: Contender) -> Outcome:
     watch, start = Stopwatch(quick), time.perf_counter()
-    print(trial, end=" ", file=sys.stderr, flush=True)
     try:
         async with asyncio.timeout(TRIAL_TIMEOUT):
             await trial.measure(*contender, watch, *trial.options)
@@ -104,7 +103,7 @@ async def _attempt(trial: Trial, quick: bool, *contender: Contender) -> Outcome:
     except Exception as error:
         return _failed(error)
     finally:
-        print(f"({time.perf_counter() - start:.1f} s)", file=sys.stderr)
+        print(f"{trial} took {time.perf_counter() - start:.1f} s", file=sys.stderr)
     return Outcome(dict(watch.series))
 
 

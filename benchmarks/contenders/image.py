@@ -8,8 +8,9 @@ from pathlib import Path
 
 import certifi
 import docker
-from cellblock.gateway.image import base_image
+from docker.errors import BuildError
 
+from cellblock.gateway.image import base_image
 from cellblock.settings import Settings
 
 HERE = Path(__file__).parent
@@ -23,14 +24,15 @@ def peer_image() -> str:
         shutil.copy(HERE / "Dockerfile", context)
         shutil.copy(REQUIREMENTS, context)
         shutil.copy(os.environ.get("PIP_CERT", certifi.where()), Path(context, "ca.pem"))
-        docker.from_env().images.build(
-            path=context,
-            tag=TAG,
-            network_mode="host",
-            forcerm=True,
-            buildargs={
-                "BASE_IMAGE": base_image(Settings.load()),
-                "PIP_INDEX_URL": os.environ.get("PIP_INDEX_URL"),
-            },
-        )
+        arguments = {
+            "BASE_IMAGE": base_image(Settings.load()),
+            "PIP_INDEX_URL": os.environ.get("PIP_INDEX_URL"),
+        }
+        try:
+            docker.from_env().images.build(
+                path=context, tag=TAG, network_mode="host", forcerm=True, buildargs=arguments
+            )
+        except BuildError as error:
+            log = "".join(entry.get("stream", "") for entry in error.build_log)
+            raise RuntimeError(f"The peers' image did not build.\n{log[-2000:]}") from None
     return TAG

@@ -54,9 +54,13 @@ class Contender(ABC):
     @abstractmethod
     def containers(self) -> list[Container]: ...
 
-    async def session(self) -> Session:
+    async def open_untimed(self) -> Session:
+        """Like `open`, by any shortcut that leaves the session's calls as they are."""
+        return await self.open()
+
+    async def session(self, timed: bool = True) -> Session:
         """A new session that lasts until `close_sessions`."""
-        session = await self.open()
+        session = await (self.open() if timed else self.open_untimed())
         self._sessions.append(session)
         return session
 

@@ -5,11 +5,12 @@ import base64
 import uuid
 
 import docker
+from docker.errors import APIError
 from docker.models.containers import Container
 from llm_sandbox import ConsoleOutput, InteractiveSandboxSession
 
 from contenders.image import peer_image
-from contenders.interface import Contender, Output, Session
+from contenders.interface import Contender, Lost, Output, Session
 
 PNG_MARK = "png:"
 
@@ -19,7 +20,13 @@ class LlmSandboxSession(Session):
         self._session = session
 
     async def run(self, code: str) -> ConsoleOutput:
-        return await asyncio.to_thread(self._session.run, code)
+        try:
+            return await asyncio.to_thread(self._session.run, code)
+        except APIError as error:
+            if "Error processing tar file" not in error.explanation:
+                raise
+            # Under load its runner deletes a cell's file before Docker has finished copying it in.
+            raise Lost(error.explanation) from error
 
     async def read(self, reply: ConsoleOutput) -> Output:
         if reply.exit_code:
@@ -52,12 +59,15 @@ class LlmSandbox(Contender):
         for container in self.containers():
             container.remove(force=True)
 
-    async def open(self) -> Session:
-        session = InteractiveSandboxSession(
-            image=self._image, runtime_configs={"labels": {"cellblock.benchmark": self._run}}
-        )
+    async def open(self, **options: object) -> Session:
+        labelled = {"labels": {"cellblock.benchmark": self._run}}
+        session = InteractiveSandboxSession(image=self._image, runtime_configs=labelled, **options)
         await asyncio.to_thread(session.open)
         return LlmSandboxSession(session)
+
+    async def open_untimed(self) -> Session:
+        # Most of its start goes into making a venv, which adds minutes over a whole run.
+        return await self.open(workdir="/prepared", skip_environment_setup=True)
 
     def containers(self) -> list[Container]:
         label = f"cellblock.benchmark={self._run}"

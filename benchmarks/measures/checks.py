@@ -23,6 +23,6 @@ async def run_checked(session: Session, code: str, prints: str = "") -> None:
 
 async def warm_session(contender: Contender, setup: str = "") -> Session:
     """A session that has shown that it works, and has run `setup`."""
-    session = await contender.session()
+    session = await contender.session(timed=False)
     await run_checked(session, f"{setup}\nprint('ready')", "ready\n")
     return session
