@@ -1,0 +1,34 @@
+# The sandbox. The build context is the images/ folder.
+ARG BASE_IMAGE=debian:trixie-slim
+FROM $BASE_IMAGE
+
+LABEL cellblock.image=gateway
+ENTRYPOINT ["python3", "-I", "-X", "utf8", "-m", "cellblock_gateway"]
+ENV PIP_BREAK_SYSTEM_PACKAGES=1 PIP_DISABLE_PIP_VERSION_CHECK=1 PIP_NO_CACHE_DIR=1 \
+    PIP_ROOT_USER_ACTION=ignore LANG=C.UTF-8
+
+# For a company mirror. A build argument reaches pip as a variable, and stays out of the sandbox's
+# environment; the certificates in certificates/ are trusted during the build alone.
+ARG PIP_INDEX_URL
+COPY certificates /opt/cellblock/certificates
+COPY pip-install gateway/packages.py gateway/requirements.txt /opt/cellblock/
+RUN apt-get update \
+    && apt-get install -y --no-install-recommends \
+        ca-certificates curl git procps python3 python3-pip python-is-python3 socat tzdata \
+    && rm -rf /var/lib/apt/lists/* \
+    && sh /opt/cellblock/pip-install --require-hashes --no-deps --ignore-installed \
+        -r /opt/cellblock/requirements.txt \
+    && MPLCONFIGDIR=/opt/cellblock/matplotlib python3 -c "import matplotlib.pyplot"
+
+# Requirements, separated by commas or newlines, on top of the pinned ones.
+ARG PACKAGES
+RUN python3 /opt/cellblock/packages.py
+
+# /run/cellblock is what keeps code away from the gateway's socket.
+COPY gateway/cellblock_gateway /opt/cellblock/python/cellblock_gateway
+RUN chmod -R a+rX /opt/cellblock \
+    && python3 -m compileall -q /opt/cellblock/python \
+    && echo /opt/cellblock/python > "$(python3 -c 'import site; print(site.getsitepackages()[0])')/cellblock.pth" \
+    && install -d -m 0700 -o 60999 /run/cellblock \
+    && install -d -m 0777 /run/cellblock/door /outbox /packages \
+    && mkdir /workspace

@@ -1,0 +1,87 @@
+"""Packets on a Unix socket. A packet is a list of byte strings, and may carry descriptors."""
+
+import array
+import select
+import socket
+import struct
+from collections.abc import Sequence
+from itertools import accumulate, pairwise
+from typing import Any
+
+import orjson
+
+MAX_PACKET = 128 << 20
+MAX_PARTS = 64
+
+_HEAD = struct.Struct("<II")  # The bytes that follow, and the number of parts.
+
+
+def pack(parts: Sequence[bytes]) -> bytes:
+    sizes = struct.pack(f"<{len(parts)}I", *map(len, parts))
+    return b"".join([_HEAD.pack(len(sizes) + sum(map(len, parts)), len(parts)), sizes, *parts])
+
+
+def attached(descriptors: Sequence[int]) -> list[tuple[int, int, bytes]]:
+    rights = array.array("i", descriptors).tobytes()
+    return [(socket.SOL_SOCKET, socket.SCM_RIGHTS, rights)] if rights else []
+
+
+class Channel:
+    """One end of a socket pair. Reading raises EOFError when the other end is gone or garbled."""
+
+    descriptor_room = socket.CMSG_SPACE(16)
+
+    def __init__(self, sock: socket.socket) -> None:
+        self.socket = sock
+        self._buffer = bytearray()
+        self._descriptors: list[int] = []
+
+    def send(self, parts: Sequence[bytes]) -> None:
+        self.socket.sendall(pack(parts))
+
+    def tell(self, **fields: Any) -> None:
+        self.send([orjson.dumps(fields)])
+
+    def poll(self) -> list[bytes] | None:
+        """The next packet, if all of it has come."""
+        while (packet := self._take()) is None:
+            try:
+                data, extras, _, _ = self.socket.recvmsg(
+                    1 << 16, self.descriptor_room, socket.MSG_DONTWAIT | socket.MSG_CMSG_CLOEXEC
+                )
+            except BlockingIOError:
+                return None
+            except OSError as error:
+                raise EOFError from error
+            if not data:
+                raise EOFError
+            self._buffer += data
+            for _, _, rights in extras:
+                self._descriptors += array.array("i", rights)
+        return packet
+
+    def receive(self) -> list[bytes]:
+        waiter = select.poll()
+        waiter.register(self.socket, select.POLLIN)
+        while (packet := self.poll()) is None:
+            waiter.poll()
+        return packet
+
+    def take_descriptors(self, count: int) -> list[int]:
+        taken, self._descriptors = self._descriptors[:count], self._descriptors[count:]
+        return taken
+
+    def _take(self) -> list[bytes] | None:
+        if len(self._buffer) < _HEAD.size:
+            return None
+        size, count = _HEAD.unpack_from(self._buffer)
+        if size > MAX_PACKET or not 0 < count <= min(MAX_PARTS, size // 4):
+            raise EOFError
+        if len(self._buffer) < _HEAD.size + size:
+            return None
+        sizes = struct.unpack_from(f"<{count}I", self._buffer, _HEAD.size)
+        with memoryview(self._buffer) as view:
+            borders = accumulate(sizes, initial=_HEAD.size + 4 * count)
+            parts = [bytes(view[start:end]) for start, end in pairwise(borders)]
+        del self._buffer[: _HEAD.size + size]
+        return parts

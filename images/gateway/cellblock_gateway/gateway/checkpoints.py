@@ -1,0 +1,85 @@
+"""The checkpoints of one kernel: those asked for by name, and the rescue copy."""
+
+import asyncio
+from typing import NamedTuple
+
+from cellblock_gateway.gateway.forks import Fork, ForkRefused, ForkServer
+from cellblock_gateway.gateway.link import Link
+
+# Long enough that calls sent back to back never wait for a fork.
+RESCUE_AFTER_SECONDS = 0.05
+
+
+class Checkpoint(NamedTuple):
+    fork: Fork
+    label: str  # The client's words for the last thing that had run.
+
+
+class Checkpoints:
+    def __init__(self, server: ForkServer) -> None:
+        self._server = server
+        self._named: dict[str, Checkpoint] = {}
+        self._rescue: Checkpoint | None = None
+        self._why_no_rescue = "the session had not been idle since it started"
+        self._timer: asyncio.TimerHandle | None = None
+        self._taking: asyncio.Task[None] | None = None
+
+    def names(self) -> list[str]:
+        return [name for name, kept in self._named.items() if not kept.fork.ended.done()]
+
+    async def take(self, name: str, kernel: Link, label: str) -> None:
+        checkpoint = Checkpoint(await self._server.fork(kernel), label)
+        self.drop(name)
+        self._named[name] = checkpoint
+
+    def drop(self, name: str) -> None:
+        if checkpoint := self._named.pop(name, None):
+            self._server.dismiss(checkpoint.fork)
+
+    async def find(self, name: str | None) -> Checkpoint:
+        """The checkpoint with that name, or for None the rescue copy."""
+        if self._taking:
+            await asyncio.wait([self._taking])
+        checkpoint = self._rescue if name is None else self._named.get(name)
+        if checkpoint is None:
+            raise ForkRefused(
+                self._why_no_rescue if name is None else "there is no such checkpoint"
+            )
+        if checkpoint.fork.ended.done():
+            raise ForkRefused(f"the copy is gone: {checkpoint.fork.ended.result()}")
+        return checkpoint
+
+    def plan_rescue(self, kernel: Link, label: str) -> None:
+        def begin() -> None:
+            if not self._taking or self._taking.done():
+                self._taking = asyncio.create_task(self._take_rescue(kernel, label))
+
+        self.postpone_rescue()
+        self._timer = asyncio.get_running_loop().call_later(RESCUE_AFTER_SECONDS, begin)
+
+    def postpone_rescue(self) -> None:
+        if self._timer:
+            self._timer.cancel()
+
+    def drop_rescue(self) -> None:
+        self.postpone_rescue()
+        if self._taking:
+            self._taking.cancel()
+        if self._rescue:
+            self._server.dismiss(self._rescue.fork)
+        self._rescue = None
+
+    def drop_all(self) -> None:
+        self.drop_rescue()
+        for name in list(self._named):
+            self.drop(name)
+
+    async def _take_rescue(self, kernel: Link, label: str) -> None:
+        try:
+            fork = await self._server.fork(kernel, is_rescue=True)
+        except ForkRefused as refusal:
+            self._why_no_rescue = str(refusal)  # An older copy is still better than none.
+            return
+        if self._rescue:
+            self._server.dismiss(self._rescue.fork)
+        self._rescue = Checkpoint(fork, label)

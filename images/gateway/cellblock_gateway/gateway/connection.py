@@ -1,0 +1,53 @@
+"""A client's WebSocket, in Jupyter's binary protocol."""
+
+import asyncio
+from contextlib import suppress
+from typing import Any
+
+import orjson
+from jupyter_server.services.kernels.connection.base import (
+    BaseKernelWebsocketConnection,
+    deserialize_msg_from_ws_v1,
+    serialize_msg_to_ws_v1,
+)
+from tornado.websocket import WebSocketClosedError
+
+from cellblock_gateway.gateway.kernel import Kernel
+from cellblock_gateway.gateway.relay import Message, publication
+
+
+class Connection(BaseKernelWebsocketConnection):
+    @property
+    def kernel(self) -> Kernel:
+        assert isinstance(self.parent, Kernel)
+        return self.parent
+
+    async def connect(self) -> None:
+        self.kernel.admit(self)
+
+    def disconnect(self) -> None:  # type: ignore[override]
+        self.kernel.release(self)
+
+    def hang_up(self) -> None:
+        self.websocket_handler.close()
+
+    def handle_incoming_message(self, incoming_msg: Any) -> None:
+        channel, parts = deserialize_msg_from_ws_v1(incoming_msg)
+        if channel == "shell":
+            self.kernel.submit(self, parts[:4])
+        elif channel == "control" and orjson.loads(parts[0])["msg_type"] == "interrupt_request":
+            self._interrupting = asyncio.create_task(self._interrupt(parts[0]))
+
+    async def _interrupt(self, request_header: bytes) -> None:
+        await self.kernel.interrupt()
+        _, reply = publication("interrupt_reply", {"status": "ok"}, request_header)
+        await self.write([("control", reply)])
+
+    async def write(self, messages: list[Message]) -> None:
+        """Returns once the socket has taken it all, which is what slows a kernel that prints."""
+        with suppress(WebSocketClosedError):
+            writes = [
+                self.websocket_handler.write_message(serialize_msg_to_ws_v1(parts, channel), True)
+                for channel, parts in messages
+            ]
+            await asyncio.gather(*writes, return_exceptions=True)

@@ -1,0 +1,186 @@
+"""Merges a kernel's two pipes and its messages into one ordered run of Jupyter messages.
+
+Before each packet the kernel writes a marker into both pipes. Text ahead of the marker goes out
+before the packet, and text behind it waits. Nothing is read faster than the client takes it, and
+nothing between requests, so a writer that outruns its reader blocks on a full pipe.
+"""
+
+import asyncio
+import codecs
+import fcntl
+import os
+import secrets
+import uuid
+from collections import deque
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from datetime import UTC, datetime
+from typing import Any
+
+import orjson
+
+from cellblock_gateway.gateway.forks import Fork
+from cellblock_gateway.gateway.link import settle
+
+Message = tuple[str, list[bytes]]  # A channel; and header, parent, metadata and content.
+
+PIPE_SIZE = 1 << 19
+# Printing goes much faster when each line does not wake the gateway.
+GATHER_SECONDS = 0.002
+CHANNELS = {b"shell": "shell", b"stdin": "stdin", b"iopub": "iopub", b"idle": "iopub"}
+
+# No pipe holds more than this, so one read empties it and never cuts a marker in two.
+_scratch = memoryview(bytearray(1 << 20))
+
+
+def publication(kind: str, content: Any, parent: bytes = b"{}", metadata: Any = None) -> Message:
+    header = {
+        "msg_id": uuid.uuid4().hex,
+        "msg_type": kind,
+        "username": "gateway",
+        "session": "gateway",
+        "date": datetime.now(UTC),
+        "version": "5.3",
+    }
+    return "iopub", [
+        orjson.dumps(header),
+        parent,
+        orjson.dumps(metadata or {}),
+        orjson.dumps(content),
+    ]
+
+
+class Pipe:
+    def __init__(self, name: str, marker: bytes) -> None:
+        self.name = name
+        self.descriptor, self.write_end = os.pipe()
+        os.set_blocking(self.descriptor, False)
+        with suppress(PermissionError):  # Past the user's quota, the usual 64 KiB will do.
+            fcntl.fcntl(self.descriptor, fcntl.F_SETPIPE_SZ, PIPE_SIZE >> 3 * (name == "stderr"))
+        self.at_marker = self.at_end = False
+        self._marker = marker
+        self._rest = b""
+        self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
+
+    def take(self) -> str:
+        """The text that has come, up to the next marker."""
+        if self.at_marker:
+            return ""
+        data = self._rest
+        if self._marker not in data:
+            with suppress(BlockingIOError):
+                size = os.readv(self.descriptor, [_scratch])
+                self.at_end = not size
+                data += _scratch[:size]
+        # Looking for one byte is many times faster, and text never holds this one.
+        found = data.find(self._marker[0])
+        if found >= 0:
+            found = data.find(self._marker, found)
+        self.at_marker = found >= 0
+        self._rest = data[found + len(self._marker) :] if self.at_marker else b""
+        return self._decoder.decode(data[:found] if self.at_marker else data, self.at_end)
+
+    def finish(self) -> str:
+        """Give up on a character that the cell left incomplete."""
+        return self._decoder.decode(b"", True)
+
+
+class Relay:
+    def __init__(self) -> None:
+        self.marker = b"\xff" + secrets.token_bytes(15)
+        self.pipes = (Pipe("stdout", self.marker), Pipe("stderr", self.marker))
+        self.unanswered: deque[bytes] = deque()  # The headers of requests, oldest first.
+        self._loop = asyncio.get_running_loop()
+        self._woken = self._loop.create_future()
+
+    def expect(self, header: bytes) -> None:
+        self.unanswered.append(header)
+        settle(self._woken)
+
+    async def run(
+        self,
+        fork: Fork,
+        deliver: Callable[[list[Message]], Awaitable[None]],
+        on_idle: Callable[[], None],
+    ) -> None:
+        """Relay until the kernel's socket closes or its process ends."""
+        fork.ended.add_done_callback(lambda _: settle(self._woken))
+        link = fork.link.socket.fileno()
+        gather = False
+        while True:
+            ended = fork.ended.done()
+            if not self.unanswered and not ended:
+                await self._wait([], None)
+                gather = True
+                continue
+            if gather and not ended:
+                await self._wait([link], GATHER_SECONDS)
+            try:
+                packet = fork.link.poll()
+            except EOFError:
+                return
+            messages = self._printed(Pipe.take)
+            size = sum(len(parts[3]) for _, parts in messages)
+            if packet:
+                messages += self._unpack(packet, on_idle)
+            elif ended:
+                await deliver(messages)
+                return
+            if messages:
+                await deliver(messages)
+                gather = size < PIPE_SIZE // 8
+            elif not packet:
+                open_pipes = [p.descriptor for p in self.pipes if not (p.at_marker or p.at_end)]
+                await self._wait([link, *open_pipes], None)
+                gather = False
+
+    def last_words(self) -> list[Message]:
+        """What a dead kernel left in its pipes."""
+        messages = []
+        for _ in range(2):  # It may have died between a marker and its packet.
+            for pipe in self.pipes:
+                pipe.at_marker = False
+            messages += self._printed(Pipe.take)
+        return messages + self._printed(Pipe.finish)
+
+    def close(self) -> None:
+        for pipe in self.pipes:
+            os.close(pipe.descriptor)
+
+    def _printed(self, read: Callable[[Pipe], str]) -> list[Message]:
+        # Reading stderr first means that it never overtakes stdout that was written before it.
+        texts = [(pipe.name, read(pipe)) for pipe in reversed(self.pipes)]
+        parent = self.unanswered[0] if self.unanswered else b"{}"
+        return [
+            publication("stream", {"name": name, "text": text}, parent)
+            for name, text in reversed(texts)
+            if text
+        ]
+
+    def _unpack(self, packet: list[bytes], on_idle: Callable[[], None]) -> list[Message]:
+        for pipe in self.pipes:
+            pipe.at_marker = False
+        messages = []
+        routes = packet[::5]
+        if b"idle" in routes and self.unanswered:
+            messages = self._printed(Pipe.finish)
+            self.unanswered.popleft()
+            on_idle()
+        return messages + [
+            (CHANNELS[route], packet[5 * index + 1 : 5 * index + 5])
+            for index, route in enumerate(routes)
+            if route in CHANNELS
+        ]
+
+    async def _wait(self, descriptors: list[int], seconds: float | None) -> None:
+        woken = self._woken = self._loop.create_future()
+        timer = self._loop.call_later(seconds, settle, woken) if seconds else None
+        for descriptor in descriptors:
+            self._loop.add_reader(descriptor, settle, woken)
+        try:
+            await woken
+        finally:
+            for descriptor in descriptors:
+                self._loop.remove_reader(descriptor)
+            if timer:
+                timer.cancel()

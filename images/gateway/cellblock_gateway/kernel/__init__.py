@@ -1,0 +1,1 @@
+"""The kernel: ipykernel in a process with one thread."""

@@ -1,0 +1,139 @@
+"""Carries a kernel's Jupyter messages to the gateway, in order with what it has printed."""
+
+import json
+import os
+import re
+import signal
+import sys
+import threading
+import uuid
+from contextlib import suppress
+from datetime import UTC, datetime
+from typing import Any
+
+import orjson
+from jupyter_client.jsonutil import json_default
+from jupyter_client.session import Session
+
+from cellblock_gateway.channel import MAX_PACKET, Channel
+
+_SURROGATE = re.compile("[\ud800-\udfff]")
+
+
+class Messenger(Session):
+    """A `Session` on a private socket, which needs neither signatures nor ZeroMQ."""
+
+    def connect(self, channel: Channel, marker: bytes) -> None:
+        self.channel = channel
+        self.marker = marker
+        self.pipes = (os.dup(1), os.dup(2))  # Code may redirect 1 and 2.
+        self.pid = os.getpid()
+        self.session = uuid.uuid4().hex
+        self.sender: int | None = None
+        self.interrupt_is_due = False
+        self._lock = threading.RLock()
+        self._held: list[bytes] = []
+
+    def disconnect(self) -> None:
+        self.channel.socket.close()
+        for pipe in self.pipes:
+            os.close(pipe)
+
+    def feed_identities(self, msg_list: Any, copy: bool = True) -> tuple[list[bytes], Any]:
+        return [], msg_list
+
+    def deserialize(self, msg_list: Any, content: bool = True, copy: bool = True) -> dict[str, Any]:
+        header, parent, metadata, body = map(orjson.loads, msg_list)
+        return {
+            "header": header,
+            "msg_id": header["msg_id"],
+            "msg_type": header["msg_type"],
+            "parent_header": parent,
+            "metadata": metadata,
+            "content": body,
+            "buffers": [],
+        }
+
+    def msg_header(self, msg_type: str) -> dict[str, Any]:
+        return {
+            "msg_id": self.msg_id,
+            "msg_type": msg_type,
+            "username": "sandbox",
+            "session": self.session,
+            "date": datetime.now(UTC),
+            "version": "5.3",
+        }
+
+    def send(  # type: ignore[override]
+        self,
+        stream: object,
+        msg_or_type: dict[str, Any] | str,
+        content: dict[str, Any] | None = None,
+        parent: dict[str, Any] | None = None,
+        *_: object,
+        metadata: dict[str, Any] | None = None,
+        **__: object,
+    ) -> dict[str, Any]:
+        message = msg_or_type
+        if isinstance(message, str):
+            message = self.msg(message, content, parent, metadata=metadata)
+        kind, content = message["header"]["msg_type"], message["content"]
+        if os.getpid() != self.pid:
+            # A forked child's packets would interleave with the kernel's.
+            if kind == "display_data":
+                print(content["data"].get("text/plain", ""))
+            return message
+
+        parts = [_dump(message[key]) for key in ("header", "parent_header", "metadata", "content")]
+        if len(parts[3]) > MAX_PACKET - (16 << 20):
+            parts[3] = _set_aside(content, parts[3])
+        state = content.get("execution_state") if kind == "status" else None
+        route = b"idle" if state == "idle" else _channel_of(kind)
+        with self._lock:
+            self._held += [route, *parts]
+            # These two are followed at once by another message, and go in its packet.
+            if state != "busy" and route != b"shell":
+                self._flush()
+        return message
+
+    def _flush(self) -> None:
+        for stream in (sys.__stdout__, sys.__stderr__):
+            with suppress(AttributeError, OSError, ValueError, RuntimeError):  # Code closed it.
+                stream.flush()  # type: ignore[union-attr]
+        self.sender = threading.get_ident()  # An interrupt must not cut a packet in two.
+        try:
+            packet, self._held = self._held, []
+            for pipe in self.pipes:
+                os.write(pipe, self.marker)
+            self.channel.send(packet)
+        except OSError:
+            os._exit(1)  # Code closed the descriptors, and nothing can be answered any more.
+        finally:
+            self.sender = None
+        if self.interrupt_is_due:
+            self.interrupt_is_due = False
+            signal.raise_signal(signal.SIGINT)
+
+
+def _channel_of(kind: str) -> bytes:
+    if kind.endswith("_reply"):
+        return b"shell"
+    return b"stdin" if kind == "input_request" else b"iopub"
+
+
+def _dump(value: Any) -> bytes:
+    try:
+        return orjson.dumps(value, json_default)
+    except TypeError:  # A lone surrogate, an integer past 64 bits, or a key that is no string.
+        text = json.dumps(value, default=json_default, ensure_ascii=False)
+        return _SURROGATE.sub("\ufffd", text).encode()
+
+
+def _set_aside(content: dict[str, Any], packed: bytes) -> bytes:
+    """Turn an output that no packet can hold into a file, which becomes an artifact."""
+    name = f"output-{uuid.uuid4().hex[:8]}.json"
+    with open(os.path.join(os.environ.get("ARTIFACTS", "."), name), "wb") as file:
+        file.write(packed)
+    note = f"[An output of {len(packed)} bytes was saved as {name}]"
+    short = {"data": {"text/plain": note}, "evalue": note, "traceback": [note], "payload": []}
+    return _dump(content | {key: value for key, value in short.items() if key in content})

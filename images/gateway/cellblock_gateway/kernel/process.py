@@ -1,0 +1,178 @@
+"""A kernel's life as a process: take requests, leave checkpoints, start afresh when stale."""
+
+import asyncio
+import codecs
+import contextvars
+import io
+import logging
+import os
+import selectors
+import signal
+import site
+import socket
+import sys
+from contextlib import suppress
+from typing import Any, NoReturn
+
+import orjson
+from traitlets.config import Config
+
+from cellblock_gateway import tags
+from cellblock_gateway.channel import Channel
+from cellblock_gateway.kernel import checkpoint, forksafety
+from cellblock_gateway.kernel.ipython import IDLE_OOM_SCORE, Kernel
+from cellblock_gateway.kernel.messenger import Messenger
+
+# Variables that Python or a preloaded library has already read.
+READ_AT_START = (
+    *("PYTHON", "IPYTHON", "LD_", "GLIBC_", "MALLOC_", "OMP_", "OPENBLAS_", "MKL_", "NPY_"),
+    *("NUMPY_", "PANDAS_", "ARROW_", "JE_", "MPL", "MATPLOTLIB"),
+)
+PACKAGES = "/packages/lib/python{}.{}/site-packages".format(*sys.version_info)
+
+
+class Loop(asyncio.SelectorEventLoop):
+    """An event loop that survives a fork. Unlike epoll, poll keeps no state that forks share."""
+
+    def __init__(self) -> None:
+        super().__init__(selectors.PollSelector())
+
+    def renew_wake_up(self: Any) -> None:
+        self._close_self_pipe()
+        self._make_self_pipe()
+
+    def descriptors(self: Any) -> list[int]:
+        return [self._ssock.fileno(), self._csock.fileno()]
+
+
+class KernelProcess:
+    def __init__(self) -> None:
+        codecs.register_error("cellblock", lambda e: ("\ufffd".encode(), e.start + 1))
+        sys.stdout = sys.__stdout__ = _line_buffered(1)  # type: ignore[misc]
+        sys.stderr = sys.__stderr__ = _line_buffered(2)  # type: ignore[misc]
+        sys.argv = [""]
+        self.preloaded: set[str] = set()
+        self._loop = Loop()
+        self._messenger = Messenger()
+        self._kernel: Kernel = Kernel.instance(
+            session=self._messenger,
+            log=logging.Logger("kernel", logging.ERROR),
+            config=Config(
+                HistoryManager={"enabled": False, "hist_file": ":memory:"},
+                InteractiveShell={"colors": "nocolor"},
+            ),
+        )
+        self._kernel.leave_if_stale = self._leave_if_stale  # type: ignore[attr-defined]
+        # All cells share one context, or `decimal.getcontext().prec = 50` would not last.
+        self._context = contextvars.copy_context()
+        self._tasks: set[asyncio.Task[None]] = set()
+        self._checkpoint_request: dict[str, Any] | None = None
+        self._is_stale = False
+
+    def attach(self, marker: str, descriptors: list[int]) -> None:
+        """Become the kernel behind a socket and two pipes."""
+        link, stdout, stderr = descriptors
+        os.setsid()
+        for source, target in ((stdout, 1), (stderr, 2)):
+            os.dup2(source, target)
+            os.close(source)
+        self.resume(marker, link)
+        self._messenger.channel.tell(pid=os.getpid())
+
+    def resume(self, marker: str, link: int) -> None:
+        self._messenger.connect(Channel(socket.socket(fileno=link)), bytes.fromhex(marker))
+        self._kernel.oom_score_file = os.open("/proc/self/oom_score_adj", os.O_WRONLY)
+        os.write(self._kernel.oom_score_file, IDLE_OOM_SCORE)
+        signal.signal(signal.SIGINT, self._kernel.on_interrupt)
+        self._loop.renew_wake_up()
+        self._loop.add_reader(link, self._take_requests)
+        asyncio.set_event_loop(self._loop)
+
+    def run(self) -> NoReturn:
+        while True:
+            self._loop.call_soon(self._take_requests)
+            with suppress(KeyboardInterrupt, SystemExit):  # From a task that a cell left running.
+                self._loop.run_forever()
+            # Forks are made out here, since asyncio forgets its running loop in a child.
+            if request := self._checkpoint_request:
+                self._checkpoint_request = None
+                self._leave_checkpoint(request["tag"], *self._messenger.channel.take_descriptors(1))
+
+    def _take_requests(self) -> None:
+        try:
+            while not self._checkpoint_request and (packet := self._messenger.channel.poll()):
+                if len(packet) == 1:
+                    self._checkpoint_request = orjson.loads(packet[0])
+                    self._loop.stop()
+                else:
+                    task = self._loop.create_task(self._answer(packet), context=self._context)
+                    self._tasks.add(task)
+                    task.add_done_callback(self._tasks.discard)
+        except EOFError:
+            os._exit(1)
+
+    async def _answer(self, request: list[bytes]) -> None:
+        await self._kernel.shell_main(None, request)
+        if self._is_stale:
+            link = self._messenger.channel.socket
+            link.set_inheritable(True)
+            arguments = [self._messenger.marker.hex(), str(link.fileno())]
+            os.execv(sys.executable, [sys.executable, "-P", "-m", __package__, *arguments])
+
+    def _leave_if_stale(self, changed_variables: list[str]) -> bool:
+        """Called as a session starts. If what is preloaded would differ from what this session
+        would load for itself, a new interpreter takes over once the request is answered."""
+        if PACKAGES not in sys.path:
+            sys.path.insert(sys.path.index(site.getsitepackages()[0]), PACKAGES)
+            site.addsitedir(PACKAGES)
+        self._is_stale = any(name.startswith(READ_AT_START) for name in changed_variables) or any(
+            self._shadows_a_library(folder) for folder in (".", PACKAGES)
+        )
+        return self._is_stale
+
+    def _shadows_a_library(self, folder: str) -> bool:
+        try:
+            names = set(os.listdir(folder)) if self.preloaded else set()
+        except OSError:
+            return False
+        return "matplotlibrc" in names or any(
+            f"{name}.py" in names
+            or (name in names and os.path.exists(f"{folder}/{name}/__init__.py"))
+            for name in self.preloaded
+        )
+
+    def _leave_checkpoint(self, tag: int, link: int) -> None:
+        messenger = self._messenger
+        own = [link, messenger.channel.socket.fileno(), self._kernel.oom_score_file]
+        try:
+            forksafety.check([0, 1, 2, *own, *messenger.pipes, *self._loop.descriptors()])
+            files = forksafety.files_being_read()
+        except (forksafety.Unforkable, OSError) as obstacle:
+            with socket.socket(fileno=link) as gateway, suppress(OSError):
+                Channel(gateway).tell(refused=str(obstacle).encode(errors="replace").decode())
+            return
+
+        def let_go() -> None:
+            tags.wear(tag)
+            forksafety.reopen(files)
+            self._loop.remove_reader(messenger.channel.socket.fileno())
+            messenger.disconnect()
+            os.close(self._kernel.oom_score_file)
+            with open(os.devnull, "wb") as nowhere:
+                for descriptor, stream in ((1, sys.__stdout__), (2, sys.__stderr__)):
+                    os.dup2(nowhere.fileno(), descriptor)
+                    with suppress(ValueError):
+                        stream.flush()  # type: ignore[union-attr]  # The kernel will print that.
+
+        if checkpoint.fork_away(link, let_go):
+            request, descriptors = checkpoint.sleep(link, files)
+            self.attach(request["marker"], descriptors)
+        else:
+            os.close(link)
+
+
+def _line_buffered(descriptor: int) -> io.TextIOWrapper:
+    """The one-byte buffer keeps `sys.stdout.buffer` in order with `os.write` and with children,
+    and, unlike no buffer at all, finishes a write that a signal has cut short."""
+    raw = io.FileIO(descriptor, "w", closefd=False)
+    return io.TextIOWrapper(io.BufferedWriter(raw, 1), "utf-8", "cellblock", line_buffering=True)
