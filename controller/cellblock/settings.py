@@ -74,7 +74,9 @@ def _url(*schemes: str) -> AfterValidator:
         url = urlsplit(value)
         place = url.path.startswith("/") if url.scheme == "unix" else url.hostname and url.port != 0
         if url.scheme not in schemes or not place or re.search(r"\s", value):
-            raise ValueError("should be a URL that starts " + " or ".join(f"{s}://" for s in schemes))
+            raise ValueError(
+                "should be a URL that starts " + " or ".join(f"{s}://" for s in schemes)
+            )
         if url.query or url.username:
             raise ValueError("should hold no query or credential; the token is its own setting")
         return value.rstrip("/")
@@ -198,7 +200,9 @@ def _environment() -> dict[str, Any]:
     found = {name: text for var, name in XCSH_VARIABLES.items() if (text := os.environ.get(var))}
     if mode := found.get("tool_mode"):
         if mode.lower() not in XCSH_TOOL_MODES:
-            raise InvalidSetting(f"Bad setting: PI_PY should be one of {', '.join(XCSH_TOOL_MODES)}")
+            raise InvalidSetting(
+                f"Bad setting: PI_PY should be one of {', '.join(XCSH_TOOL_MODES)}"
+            )
         found["tool_mode"] = XCSH_TOOL_MODES[mode.lower()]
     for name in Settings.model_fields:
         if text := os.environ.get(f"CELLBLOCK_{name.upper()}"):

@@ -46,6 +46,7 @@ Text = Annotated[str, AfterValidator(_encodable)]
 PathText = Annotated[str, Field(min_length=1, max_length=4096, pattern=r"^[^\x00]*$")]
 EnvName = Annotated[str, Field(pattern=r"^[A-Za-z_][A-Za-z0-9_]*$", max_length=256)]
 EnvValue = Annotated[str, Field(pattern=r"^[^\x00]*$", max_length=32_000)]
+Env = Annotated[dict[EnvName, EnvValue], Field(max_length=256)]
 Name = Annotated[str, Field(pattern=r"^[A-Za-z0-9_][A-Za-z0-9_.-]{0,63}$")]
 
 # A leading "~" marks an unnamed session: it has no record, and ends with its controller.

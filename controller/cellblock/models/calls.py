@@ -7,7 +7,7 @@ from pydantic import BeforeValidator, Field, PlainSerializer
 
 from cellblock.errors import CallFailed
 from cellblock.models.artifacts import Artifact
-from cellblock.models.base import EnvName, EnvValue, PathText, Request, Response, SessionName, Text
+from cellblock.models.base import Env, PathText, Request, Response, SessionName, Text
 
 MAX_CELLS = 1000
 # Even when each character takes six bytes in JSON, a cell fits a gateway's 10 MiB message.
@@ -36,7 +36,7 @@ class CallRequest(Request):
     cwd: PathText | None = Field(None, description="A folder inside the workspace.")
     reset: bool = Field(False, description="Start with a new kernel.")
     session: SessionName | None = Field(None, description="Without it, nothing is kept.")
-    env: dict[EnvName, EnvValue] | None = Field(None, max_length=256)
+    env: Env | None = None
 
 
 class ExecuteRequest(CallRequest):

@@ -4,7 +4,9 @@ from typing import Annotated, Literal, Self
 
 from pydantic import Field, model_validator
 
-from cellblock.models.base import Response, Text
+from cellblock.models.artifacts import Artifact
+from cellblock.models.base import Env, PathText, Response, SessionName, Text
+from cellblock.models.calls import CellError, State, Status
 from cellblock.models.files import FileRef
 
 MAX_SOURCE_CHARS = 10_000_000
@@ -71,3 +73,25 @@ class NotebookView(Response):
 
 class NotebookCreate(FileRef):
     """Make an empty Python notebook, where no file is."""
+
+
+class NotebookRun(FileRef):
+    output: PathText | None = Field(None, description="Save here, and leave `path` as it is.")
+    session: SessionName | None = Field(None, description="By default, a new one in its folder.")
+    timeout: float | None = Field(None, description="Seconds for each cell, 1 to 600.")
+    env: Env | None = None
+
+
+class NotebookRan(Response):
+    kind: Literal["notebook"] = "notebook"
+    ok: bool
+    status: Status
+    text: str
+    path: str = Field(description="Where the outputs were saved, relative to the workspace.")
+    revision: str
+    cells_run: int
+    code_cells: int = Field(description="How many there were to run.")
+    error: CellError | None
+    artifacts: list[Artifact]
+    state: State
+    notices: list[str]

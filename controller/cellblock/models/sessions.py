@@ -4,7 +4,7 @@ from datetime import datetime
 
 from pydantic import Field
 
-from cellblock.models.base import Name, PathText, Request, Response, SessionName
+from cellblock.models.base import Env, Name, PathText, Request, Response, SessionName
 
 
 class SessionRef(Request):
@@ -14,6 +14,7 @@ class SessionRef(Request):
 
 class CheckpointRequest(SessionRef):
     name: Name = Field(description="The checkpoint, or for a fork the new session.")
+    env: Env | None = Field(None, description="Used if the session has yet to start.")
 
 
 class SessionInfo(Response):

@@ -18,11 +18,15 @@ def display_text(data: dict[str, Any]) -> str:
     if markdown := _text(data, "text/markdown"):
         return markdown
     plain = _text(data, "text/plain")
-    if plain and not _ONLY_A_NAME.fullmatch(plain):
+    if plain and not is_only_a_name(plain):
         return plain
     if html := _text(data, "text/html"):
         return _as_markdown(html)
     return _text(data, "text/latex") or plain
+
+
+def is_only_a_name(text: str) -> bool:
+    return len(text) < 300 and bool(_ONLY_A_NAME.fullmatch(text))
 
 
 def _text(data: dict[str, Any], mime: str) -> str:

@@ -1,0 +1,310 @@
+"""The controller: the one way in for every front door."""
+
+import asyncio
+import os
+from collections.abc import AsyncGenerator, AsyncIterable, Iterator
+from contextlib import contextmanager, suppress
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, BinaryIO
+
+from cellblock import audit
+from cellblock.errors import CellblockError, InvalidRequest, NotFound, Refused, StorageError
+from cellblock.gateway import Backend, backend_for
+from cellblock.gateway.backend import PythonUnusable
+from cellblock.kernel import prelude
+from cellblock.kernel.stop import to_the_end
+from cellblock.models.artifacts import ArtifactList, ArtifactPage, ArtifactRead, ArtifactRef
+from cellblock.models.base import Done, Nothing
+from cellblock.models.calls import BashRequest, ExecuteRequest, Progress, Result
+from cellblock.models.files import FileInfo, FileList, FileRef
+from cellblock.models.gateways import Description, GatewayStatus
+from cellblock.models.notebooks import (
+    NotebookCreate,
+    NotebookEdit,
+    NotebookEdited,
+    NotebookRan,
+    NotebookRead,
+    NotebookRun,
+    NotebookView,
+)
+from cellblock.models.operations import Answer, Asked, Operation
+from cellblock.models.sessions import CheckpointRequest, SessionList, SessionRef
+from cellblock.output.feed import Feed
+from cellblock.output.pages import BLOCK, Pages
+from cellblock.output.sanitiser import sanitise
+from cellblock.output.store import Store
+from cellblock.sessions.call import Call
+from cellblock.sessions.hostshell import run_on_host
+from cellblock.sessions.service import Sessions
+from cellblock.settings import Settings
+from cellblock.storage import private_folder
+from cellblock.workspace import Workspace
+
+if TYPE_CHECKING:
+    from cellblock.notebook.editor import NotebookEditor
+
+
+class Controller:
+    """It starts nothing until it is asked to run something.
+
+    A command that makes one call and exits has no use for a spare kernel.
+    """
+
+    def __init__(self, settings: Settings, *, keeps_spare: bool = True) -> None:
+        self.settings = settings
+        self.workspace = Workspace(settings)
+        self.audit = audit.AuditLog(settings.home, settings.backend, settings.workspace)
+        self.store = Store(settings)
+        self._keeps_spare, self._is_closed = keeps_spare, False
+        try:
+            if private_folder(settings.home).stat().st_mode & 0o077:
+                settings.home.chmod(0o700)
+        except OSError as error:
+            raise StorageError(
+                f"Cannot use {settings.home} as CELLBLOCK_HOME: {error.strerror}."
+            ) from None
+
+    async def perform(
+        self, operation: Operation[Asked, Answer], request: Asked, feed: Feed | None = None
+    ) -> Answer:
+        """Cancelling this stops whatever code is running, and waits until it has stopped."""
+        with self._handling(operation.name):
+            method = getattr(self, f"_{operation.name}")
+            answer: Answer = await (method(request, feed) if operation.streams else method(request))
+            if stored := getattr(answer, "artifacts", None) if operation.streams else None:
+                await asyncio.to_thread(self.store.prune, [artifact.id for artifact in stored])
+            return answer
+
+    async def stream(
+        self, operation: Operation[Asked, Answer], request: Asked
+    ) -> AsyncGenerator[Progress | Answer, None]:
+        """Progress, and last the response. Closing the generator is a cancellation."""
+        feed = Feed()
+        task = asyncio.create_task(self.perform(operation, request, feed))
+        task.add_done_callback(lambda _: feed.close())
+        try:
+            while event := await feed.get():
+                yield event
+            yield task.result()
+        finally:
+            feed.close()
+            if task.cancel():
+                await to_the_end(asyncio.wait([task]))
+            if not task.cancelled():
+                task.exception()
+
+    async def download(self, source: ArtifactRef | FileRef) -> AsyncGenerator[bytes, None]:
+        with self._handling("download"):
+            file = await asyncio.to_thread(self._open, source)
+        with file:
+            while block := await asyncio.to_thread(file.read, BLOCK):
+                yield block
+
+    async def upload(
+        self, target: FileRef, blocks: AsyncIterable[bytes], size: int = 0
+    ) -> FileInfo:
+        with self._handling("upload"), self.workspace.writing(target, size) as file:
+            self.audit.require("file_write", path=target.path, cwd=target.cwd)
+            async for block in blocks:
+                file.write(block)
+        return self.workspace.info(target)
+
+    async def close(self) -> None:
+        """Stop what is running and end the unnamed sessions. The gateway goes on."""
+        if self._is_closed:
+            return
+        self._is_closed = True
+        if "sessions" in vars(self):
+            await self.sessions.close()
+        if "backend" in vars(self):
+            await self.backend.close()
+
+    @cached_property
+    def backend(self) -> Backend:
+        return backend_for(self.settings, self.workspace)
+
+    @cached_property
+    def sessions(self) -> Sessions:
+        return Sessions(self.backend, self.store, self.audit, keeps_spare=self._keeps_spare)
+
+    @cached_property
+    def _editor(self) -> "NotebookEditor":
+        from cellblock.notebook.editor import NotebookEditor
+
+        return NotebookEditor(self.workspace, self.settings)
+
+    @contextmanager
+    def _handling(self, operation: str) -> Iterator[None]:
+        if self._is_closed:
+            raise InvalidRequest("This sandbox has been closed. Open a new one.")
+        outer = audit.request_id.set(audit.request_id.get() or audit.new_request_id())
+        try:
+            try:
+                yield
+            except OSError as error:
+                place = f" ({error.filename})" if error.filename else ""
+                raise StorageError(
+                    f"{operation} failed: {error.strerror or error}{place}."
+                ) from error
+        except CellblockError as error:
+            if not isinstance(error, NotFound):
+                self.audit.note(
+                    "refusal", operation=operation, code=error.code, reason=str(error)[:2000]
+                )
+            raise
+        finally:
+            audit.request_id.reset(outer)
+
+    def _require_tool(self, tool: str, excluded_by: str) -> None:
+        if self.settings.tool_mode == excluded_by:
+            raise Refused(f"{tool} is not offered here: tool_mode is {excluded_by}.")
+
+    async def _call(self, request: ExecuteRequest | BashRequest, feed: Feed | None) -> Result:
+        call, cwd = (
+            Call(request, self.settings, self.store, feed),
+            self.workspace.folder(request.cwd),
+        )
+        return await self.sessions.call(
+            call, call.code, request.session, cwd, request.env, request.reset
+        )
+
+    async def _execute(self, request: ExecuteRequest, feed: Feed | None) -> Result:
+        self._require_tool("Python", "bash-only")
+        return await self._call(request, feed)
+
+    async def _bash(self, request: BashRequest, feed: Feed | None) -> Result:
+        try:
+            if self.settings.tool_mode == "ipy-only":
+                await self.backend.preflight()  # Without Python, bash is offered after all.
+            self._require_tool("bash", "ipy-only")
+            return await self._call(request, feed)
+        except PythonUnusable as problem:
+            call = Call(request, self.settings, self.store, feed)
+            cwd = self.workspace.root / self.workspace.folder(request.cwd)
+            env = self.backend.environment() | (request.env or {})
+            self.audit.require("call", session=request.session, contained=False, code=call.code)
+            running = call.run_with(lambda _, *rest: run_on_host(request.command, cwd, env, *rest))
+            await to_the_end(running, call.stop)
+            result = call.result("kept", [f"Only bash is available: {problem}"], [])
+            self.audit.note("result", session=request.session, status=result.status)
+            return result
+
+    async def _list_sessions(self, _: Nothing) -> SessionList:
+        return self.sessions.listing()
+
+    async def _interrupt(self, ref: SessionRef) -> Done:
+        return self.sessions.interrupt(ref)
+
+    async def _close_session(self, ref: SessionRef) -> Done:
+        return await self.sessions.close_session(ref)
+
+    async def _checkpoint(self, request: CheckpointRequest) -> Done:
+        return await self.sessions.checkpoint(request)
+
+    async def _restore(self, request: CheckpointRequest) -> Done:
+        return await self.sessions.restore(request)
+
+    async def _fork(self, request: CheckpointRequest) -> Done:
+        return await self.sessions.fork(request)
+
+    async def _list_artifacts(self, _: Nothing) -> ArtifactList:
+        return ArtifactList(artifacts=await asyncio.to_thread(self.store.list))
+
+    async def _read_artifact(self, request: ArtifactRead) -> ArtifactPage:
+        facts, file = self.store.open(request.id)
+        with file:
+            pages = Pages(
+                file, facts.size, facts.lines, facts.index, self.settings.max_output_bytes
+            )
+            return await to_the_end(asyncio.to_thread(pages.page, request))
+
+    async def _delete_artifact(self, ref: ArtifactRef) -> Done:
+        self.audit.require("artifact_delete", id=ref.id)
+        self.store.delete(ref.id)
+        return Done(text=f"Deleted {ref.id.strip()}.")
+
+    def _open(self, source: ArtifactRef | FileRef) -> BinaryIO:
+        return (
+            self.workspace.open(source)
+            if isinstance(source, FileRef)
+            else self.store.open(source.id)[1]
+        )
+
+    async def _list_files(self, ref: FileRef) -> FileList:
+        return await asyncio.to_thread(self.workspace.list, ref)
+
+    async def _read_notebook(self, request: NotebookRead) -> NotebookView:
+        return await asyncio.to_thread(self._editor.read, request)
+
+    async def _create_notebook(self, request: NotebookCreate) -> NotebookView:
+        self.audit.require("notebook_write", action="create", path=request.path, cwd=request.cwd)
+        return await asyncio.to_thread(self._editor.create, request)
+
+    async def _edit_notebook(self, request: NotebookEdit) -> NotebookEdited:
+        self.audit.require("notebook_write", **request.model_dump(exclude_none=True))
+        return await asyncio.to_thread(self._editor.edit, request)
+
+    async def _run_notebook(self, request: NotebookRun, feed: Feed | None) -> NotebookRan:
+        from cellblock.notebook.runner import Runner
+
+        self._require_tool("Python", "bash-only")
+        runner = await asyncio.to_thread(
+            Runner, request, self._editor.store, self.store, self.settings, feed
+        )
+        beside_it = os.path.dirname(runner.notebook.path) or None
+        cwd = self.workspace.folder(request.cwd if request.session else beside_it)
+        self.audit.require(
+            "notebook_write", action="run", path=request.output or request.path, cwd=request.cwd
+        )
+        return await self.sessions.call(
+            runner, [*runner.code.values()], request.session, cwd, request.env
+        )
+
+    async def _describe(self, _: Nothing) -> Description:
+        settings, fallback = self.settings, None
+        contained: bool | None = settings.backend == "docker"
+        try:
+            await self.backend.preflight()
+        except PythonUnusable as problem:
+            fallback = str(problem)
+        if settings.backend == "external":
+            contained = None
+            with suppress(CellblockError):
+                contained = gateway.is_ours if (gateway := await self.backend.health()) else None
+        protected = await asyncio.to_thread(self.workspace.protections.scan) if contained else []
+        return Description(
+            contained=contained,
+            tool_mode="bash-only" if fallback else settings.tool_mode,
+            fallback=fallback,
+            kernel_mode=settings.kernel_mode,
+            timeout=settings.timeout_for(None),
+            max_output_bytes=settings.max_output_bytes,
+            allow_hosts=settings.allow_hosts,
+            hidden=[sanitise(entry.path) for entry in protected if entry.hidden][:20],
+            helpers=prelude.describe_helpers(),
+        )
+
+    async def _gateway_status(self, _: Nothing) -> GatewayStatus:
+        gateway = await self.backend.health()
+        about: dict[str, Any] = gateway.about if gateway else {}
+        return GatewayStatus(
+            running=gateway is not None,
+            backend=self.settings.backend,
+            workspace=str(self.workspace.root),
+            url=gateway.api.url if gateway else None,
+            capabilities=about.get("capabilities", []),
+            landlock=about.get("landlock", 0),
+        )
+
+    async def _gateway_logs(self, _: Nothing) -> Done:
+        return Done(text=sanitise(await self.backend.logs()))
+
+    async def _warm_up(self, _: Nothing) -> Done:
+        await self.sessions.warm_up()
+        return Done(text="The gateway is ready.")
+
+    async def _stop_gateway(self, _: Nothing) -> Done:
+        self.audit.note("gateway_stop")
+        stopped = await self.backend.shutdown()
+        await self.sessions.mourn_gateway()
+        return Done(text="Stopped the gateway." if stopped else "No gateway was running.")

@@ -1,0 +1,102 @@
+"""Checks that a gateway's mounts still cover what the workspace needs covered."""
+
+import json
+import os
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from cellblock.storage import replace_file
+from cellblock.workspace import Protected, Workspace
+
+
+class Guard:
+    """Names that sandboxed code itself made are reported once, and then tolerated for as long as
+    that gateway lives. Otherwise `git init` in a cell would cost every session its variables."""
+
+    def __init__(self, workspace: Workspace, folder: Path, *, lenient: bool) -> None:
+        self._workspace = workspace
+        self._file = folder / "tolerated.json"
+        self._lenient = lenient  # A runtime such as gVisor does not show where a mount is from.
+        self._about: dict[str, Any] = {}
+        self._inodes: list[int | None] = []
+        self._reviewed: tuple[int, int] | None = None
+
+    def is_undisturbed(self) -> bool:
+        if not self._about:
+            return True  # A stock gateway has no mounts to check.
+        if self._inodes != self._mount_inodes():
+            return False
+        return not self._new_at_the_top()
+
+    def breaches(self, about: dict[str, Any], scanned: list[Protected] | None = None) -> list[str]:
+        """Paths that should be protected and are not. The whole tree is read once a gateway."""
+        self._about, self._reviewed = about, None
+        if not about:
+            return []
+        self._inodes = self._mount_inodes()
+        if about["lost_mounts"]:
+            return list(about["lost_mounts"])
+        if self._tolerated() is not None:
+            # While a cell runs, it may be the one that made them.
+            return [] if about["is_busy"] else self._new_at_the_top()
+        if scanned is None:
+            scanned = self._workspace.protections.scan()
+        if not (uncovered := self._uncovered(scanned)):
+            self._tolerate([])
+        return uncovered
+
+    def appeared(self) -> list[str]:
+        """After a call: the protected names that have turned up, and that no mount covers."""
+        if new := self._about and self._new_at_the_top():
+            with suppress(OSError):
+                self._tolerate([*(self._tolerated() or ()), *new])
+        return new or []
+
+    def _new_at_the_top(self) -> list[str]:
+        times = (self._changed("."), self._changed(".git/config"))
+        if times == self._reviewed:
+            return []
+        if new := self._uncovered(self._workspace.protections.scan_top()):
+            new = sorted(set(new).difference(self._tolerated() or ()))
+        if not new:
+            self._reviewed = times
+        return new
+
+    def _uncovered(self, wanted: list[Protected]) -> list[str]:
+        mounts = self._about["mounts"]
+
+        def is_covered(entry: Protected) -> bool:
+            path = Path(entry.path)
+            if not entry.hidden and mounts.get(entry.path) == "hidden":
+                return self._lenient  # Its source was swapped for a symlink as Docker mounted it.
+            nearest = next(
+                (mounts[str(p)] for p in (path, *path.parents) if str(p) in mounts), None
+            )
+            return nearest == "hidden" or (nearest == "read_only" and not entry.hidden)
+
+        return [entry.path for entry in wanted if not is_covered(entry)]
+
+    def _mount_inodes(self) -> list[int | None]:
+        # An editor saves by renaming a new file over the old, and that takes the mount away.
+        return [getattr(self._status(path), "st_ino", None) for path in self._about["mounts"]]
+
+    def _changed(self, path: str) -> int:
+        return getattr(self._status(path), "st_ctime_ns", 0)
+
+    def _status(self, path: str) -> os.stat_result | None:
+        try:
+            return os.lstat(f"{self._workspace.root}/{path}")
+        except OSError:
+            return None
+
+    def _tolerated(self) -> list[str] | None:
+        with suppress(OSError, ValueError):
+            paths: list[str] | None = json.loads(self._file.read_text()).get(
+                self._about["instance"]
+            )
+            return paths
+        return None
+
+    def _tolerate(self, paths: list[str]) -> None:
+        replace_file(self._file, json.dumps({self._about["instance"]: paths}).encode())

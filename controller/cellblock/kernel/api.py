@@ -1,0 +1,144 @@
+"""A gateway's REST API and the way to its WebSockets."""
+
+import os
+import re
+import ssl
+from pathlib import Path
+from typing import Any
+from urllib.parse import urlsplit
+
+import httpx
+from websockets.asyncio.client import connect
+from websockets.exceptions import InvalidStatus, WebSocketException
+from websockets.typing import Subprotocol
+
+from cellblock.errors import Conflict, GatewayError
+from cellblock.kernel import wire
+from cellblock.kernel.connection import Connection
+from cellblock.trace import Trace
+
+REQUEST_SECONDS = 10
+MAX_MESSAGE_BYTES = 129 << 20
+MAX_SOCKET_PATH = 100
+
+
+class Unreachable(GatewayError):
+    """Nothing answered."""
+
+
+class KernelGone(GatewayError):
+    """The gateway answered, and does not have that kernel."""
+
+
+class OutOfDescriptors(GatewayError):
+    """This process or the gateway has too many open files."""
+
+
+class Api:
+    def __init__(self, url: str, token: str | None, trace: Trace) -> None:
+        self.url, self.token, self._trace = url, token, trace
+        self._headers = {"Authorization": f"token {token}"} if token else {}
+        self._folder: int | None = None
+        parts = urlsplit(url)
+        self._socket = (
+            self._short(Path(url.removeprefix("unix://"))) if parts.scheme == "unix" else None
+        )
+        self._base = "http://localhost" if self._socket else url
+        self._tls = ssl.create_default_context() if parts.scheme == "https" else None
+        # A bare transport has no proxy variables, cookies or redirects to get in the way.
+        self._http = httpx.AsyncHTTPTransport(
+            uds=self._socket, verify=self._tls or ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+        )
+
+    def is_for(self, url: str, token: str | None) -> bool:
+        return (url, token) == (self.url, self.token)
+
+    async def request(
+        self, method: str, path: str, body: Any = None, seconds: float = REQUEST_SECONDS
+    ) -> dict[str, Any]:
+        request = httpx.Request(
+            method,
+            self._base + path,
+            headers=self._headers,
+            json=body,
+            extensions={"timeout": httpx.Timeout(seconds).as_dict()},
+        )
+        try:
+            response = await self._http.handle_async_request(request)
+            await response.aread()
+        except (httpx.TransportError, OSError) as error:
+            raise self._unreachable(error) from None
+        if not response.is_success:
+            raise self._rejected(response.status_code, response.text, path)
+        try:
+            return dict(response.json()) if response.content else {}
+        except (TypeError, ValueError):
+            raise GatewayError(f"{self.url} does not answer like a Jupyter gateway.") from None
+
+    async def connect(self, kernel_id: str, seconds: float) -> Connection:
+        client, path = wire.new_id(), f"/api/kernels/{kernel_id}/channels"
+        route: dict[str, Any] = {"unix": True, "path": self._socket} if self._socket else {}
+        try:
+            socket = await connect(
+                f"ws{self._base.removeprefix('http')}{path}?session_id={client}",
+                additional_headers=self._headers,
+                subprotocols=[Subprotocol(wire.SUBPROTOCOL)],
+                compression=None,
+                proxy=None,
+                ssl=self._tls,
+                open_timeout=seconds,
+                ping_interval=None,  # The heartbeat does this, and is not fooled by back-pressure.
+                max_size=MAX_MESSAGE_BYTES,
+                max_queue=8,
+                **route,
+            )
+        except InvalidStatus as error:
+            raise self._rejected(error.response.status_code, "", path) from None
+        except (OSError, WebSocketException) as error:
+            raise self._unreachable(error) from None
+        if socket.subprotocol != wire.SUBPROTOCOL:
+            await socket.close()
+            raise GatewayError(
+                f"The gateway at {self.url} does not speak {wire.SUBPROTOCOL}. "
+                "Use Kernel Gateway 3 or Jupyter Server 2, or newer."
+            )
+        return Connection(socket, client, self._trace)
+
+    async def close(self) -> None:
+        await self._http.aclose()
+        if self._folder is not None:
+            os.close(self._folder)
+            self._folder = None
+
+    def _short(self, socket: Path) -> str:
+        """A socket's address ends near 107 bytes, however deep CELLBLOCK_HOME is."""
+        if len(bytes(socket)) <= MAX_SOCKET_PATH or not socket.parent.is_dir():
+            return str(socket)
+        self._folder = os.open(socket.parent, os.O_RDONLY)
+        return f"/proc/self/fd/{self._folder}/{socket.name}"
+
+    def _unreachable(self, error: BaseException) -> GatewayError:
+        timed_out = isinstance(error, httpx.TimeoutException | TimeoutError)
+        while cause := error.__cause__ or error.__context__:  # httpx's own words are vague.
+            error = cause
+        reason = "it did not answer in time" if timed_out else str(error) or "the connection broke"
+        kind = OutOfDescriptors if "Too many open files" in reason else Unreachable
+        return kind(f"Cannot reach the gateway at {self.url}: {reason}.")
+
+    def _rejected(self, status: int, body: str, path: str) -> Exception:
+        said = re.search(r'"message": ?"((?:[^"\\]|\\.){1,2000})', body)
+        reason = said[1] if said else ""
+        if status in (401, 403) and "Resource Limit" not in body:
+            return GatewayError(
+                f"The gateway at {self.url} refused the token ({status}). "
+                "Set PI_PYTHON_GATEWAY_TOKEN, or gateway_token, to that gateway's token."
+            )
+        if status == 404 and "/kernels/" in path:
+            return KernelGone(f"The gateway at {self.url} no longer has this kernel.")
+        if status == 409:
+            return Conflict(reason)
+        if "Too many open files" in body:
+            return OutOfDescriptors(f"The gateway at {self.url} failed: Too many open files.")
+        return GatewayError(
+            f"The gateway at {self.url} answered {status} to {path}. {reason}".strip()
+        )

@@ -1,0 +1,150 @@
+"""The state of one cell. Messages go in and outputs come out; there is no I/O."""
+
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from cellblock.kernel.wire import MALFORMED, Message, new_id
+
+_RATE_LIMIT = re.compile(r"IOPub (data|message) rate exceeded\.\n")
+_MALFORMED_NOTICE = "The kernel sent a malformed message, which was ignored."
+
+
+@dataclass(slots=True)
+class Printed:
+    stream: Literal["stdout", "stderr"]
+    text: str
+
+
+@dataclass(slots=True)
+class Shown:
+    kind: Literal["execute_result", "display_data", "update_display_data", "page"]
+    data: dict[str, Any]
+    metadata: dict[str, Any] = field(default_factory=dict)
+    display_id: str | None = None
+
+
+@dataclass(slots=True)
+class Cleared:
+    wait: bool
+
+
+@dataclass(slots=True)
+class Raised:
+    name: str
+    value: str
+    traceback: list[str]
+
+
+@dataclass(slots=True)
+class Trouble:
+    notice: str
+
+
+Output = Printed | Shown | Cleared | Raised | Trouble
+
+
+def cause_of_death(message: Message) -> str | None:
+    """A stock gateway's only sign of a death is that it is restarting the kernel."""
+    state = message.content.get("execution_state") if message.kind == "status" else None
+    if state not in ("dead", "restarting"):
+        return None
+    return str(message.metadata.get("cause") or "this gateway does not say why")[:500]
+
+
+@dataclass
+class Execution:
+    id: str = field(default_factory=new_id)
+    started: bool = False
+    error: Raised | None = None
+    execution_count: int | None = None
+    sender: str | None = None
+    stdin_requested: bool = False
+    death: str | None = None  # The cause.
+    disconnected: bool = False
+    was_stopped: bool = False
+    killed: bool = False  # By us, because it would not stop.
+    awaits_interrupt_reply: bool = False
+    _replied: bool = False
+    _idle: bool = False
+
+    @property
+    def answered(self) -> bool:
+        return self._replied and self._idle
+
+    @property
+    def done(self) -> bool:
+        # Until an interrupt is confirmed, it could still land in the next cell.
+        settled = self.answered and not self.awaits_interrupt_reply
+        return settled or self.disconnected or self.death is not None
+
+    def receive(self, message: Message) -> list[Output]:
+        """Output is taken whichever request it names, since a thread outlives its cell."""
+        try:
+            return list(self._receive(message, message.content))
+        except (LookupError, TypeError):
+            return [Trouble(_MALFORMED_NOTICE)]
+
+    def _receive(self, message: Message, content: dict[str, Any]) -> Iterator[Output]:
+        is_ours = message.parent == self.id
+        match message.kind:
+            case "stream":
+                text = _typed(content["text"], str)
+                yield Printed("stderr" if content["name"] == "stderr" else "stdout", text)
+                if content["name"] == "stderr" and _RATE_LIMIT.match(text):
+                    yield Trouble(
+                        "The gateway's rate limit dropped some output. Start the gateway with "
+                        "--ZMQChannelsWebsocketConnection.limit_rate=False."
+                    )
+            case "status":
+                self.death = self.death or cause_of_death(message)
+                self._idle |= is_ours and content["execution_state"] == "idle"
+            case "execute_input" if is_ours:
+                self.started = True
+            case "execute_result" | "display_data" | "update_display_data" as kind:
+                display_id = _typed(content.get("transient") or {}, dict).get("display_id")
+                metadata = _typed(content.get("metadata") or {}, dict)
+                yield Shown(
+                    kind, _typed(content["data"], dict), metadata, display_id and str(display_id)
+                )
+            case "clear_output":
+                yield Cleared(bool(content.get("wait")))
+            case "error":
+                raised = _raised(content)
+                if is_ours and not (self._replied and self.error is None):
+                    self.error = raised
+                yield raised
+            case "input_request":
+                self.stdin_requested = True
+            case "interrupt_reply":
+                self.awaits_interrupt_reply = False
+            case "execute_reply" | "kernel_info_reply" if is_ours:
+                yield from self._reply(message, content)
+            case kind if kind == MALFORMED:
+                yield Trouble(_MALFORMED_NOTICE)
+
+    def _reply(self, message: Message, content: dict[str, Any]) -> Iterator[Output]:
+        self._replied, self.sender = True, message.sender
+        if isinstance(count := content.get("execution_count"), int):
+            self.execution_count = count
+        if content.get("status") == "ok":
+            self.error = None  # Code may show a traceback and carry on.
+        elif self.error is None:
+            self.error = Raised(
+                str(content.get("ename", "Error")), str(content.get("evalue", "")), []
+            )
+        for payload in content.get("payload", ()):
+            if payload["source"] == "page":
+                yield Shown("page", _typed(payload["data"], dict))
+
+
+def _raised(content: dict[str, Any]) -> Raised:
+    lines = [str(line) for line in _typed(content["traceback"], list)]
+    return Raised(str(content["ename"]), str(content["evalue"]), lines)
+
+
+def _typed(value: Any, expected: type) -> Any:
+    if not isinstance(value, expected):
+        raise TypeError
+    return value

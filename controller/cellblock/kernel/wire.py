@@ -1,0 +1,71 @@
+"""Jupyter messages in the binary WebSocket protocol. No I/O."""
+
+import struct
+import uuid
+from datetime import UTC, datetime
+from itertools import accumulate, pairwise
+from typing import Any, NamedTuple
+
+from pydantic_core import from_json, to_json
+
+SUBPROTOCOL = "v1.kernel.websocket.jupyter.org"
+MALFORMED = "malformed"
+
+
+class Message(NamedTuple):
+    kind: str
+    content: dict[str, Any]
+    parent: str | None = None  # The id of the request that this answers.
+    metadata: dict[str, Any] = {}  # noqa: RUF012
+    sender: str | None = None  # A kernel's process picks a new one each time that it starts.
+
+
+class Request(NamedTuple):
+    kind: str
+    content: dict[str, Any]
+    channel: str = "shell"
+    metadata: dict[str, Any] = {}  # noqa: RUF012
+
+
+def new_id() -> str:
+    return uuid.uuid4().hex
+
+
+def encode(request: Request, request_id: str, client: str) -> bytes:
+    header = {
+        "msg_id": request_id,
+        "msg_type": request.kind,
+        "session": client,
+        "username": "cellblock",
+        "date": datetime.now(UTC),
+        "version": "5.3",
+    }
+    parts = [
+        request.channel.encode(),
+        *map(to_json, (header, {}, request.metadata, request.content)),
+    ]
+    offsets = list(accumulate(map(len, parts), initial=8 * (len(parts) + 2)))
+    return b"".join([struct.pack(f"<{len(offsets) + 1}Q", len(offsets), *offsets), *parts])
+
+
+def decode(frame: bytes) -> Message:
+    """Never raises: whatever makes no sense becomes a message of the kind `MALFORMED`."""
+    try:
+        offsets = struct.unpack_from("<5Q", frame, 16)
+        header, parent, metadata, content = (_object(frame[a:b]) for a, b in pairwise(offsets))
+    except struct.error:
+        return Message(MALFORMED, {})
+    if not header or not isinstance(kind := header.get("msg_type"), str):
+        return Message(MALFORMED, {})
+    if content is None and kind != "execute_reply":  # An unreadable reply still ends its cell.
+        return Message(MALFORMED, {})
+    parent_id = (parent or {}).get("msg_id")
+    return Message(kind, content or {}, parent_id, metadata or {}, str(header.get("session")))
+
+
+def _object(part: bytes) -> dict[str, Any] | None:
+    try:
+        value = from_json(part, cache_strings="keys")
+    except ValueError:
+        return None
+    return value if isinstance(value, dict) else None

@@ -1,0 +1,28 @@
+"""How the gateway stands, and what a model should know of the sandbox."""
+
+from typing import Literal
+
+from pydantic import Field
+
+from cellblock.models.base import Response
+
+
+class GatewayStatus(Response):
+    running: bool
+    backend: str
+    workspace: str
+    url: str | None
+    capabilities: list[str]
+    landlock: int = Field(description="The version that the host has, or 0.")
+
+
+class Description(Response):
+    contained: bool | None = Field(description="Null for an external gateway that is not up.")
+    tool_mode: Literal["both", "ipy-only", "bash-only"]
+    fallback: str | None = Field(description="Why Python is not offered, though it was asked for.")
+    kernel_mode: Literal["session", "per-call"]
+    timeout: float
+    max_output_bytes: int
+    allow_hosts: list[str]
+    hidden: list[str] = Field(description="Paths that read as empty; at most 20.")
+    helpers: str

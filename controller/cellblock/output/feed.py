@@ -1,0 +1,55 @@
+"""Hands a call's events to a caller who streams them, at that caller's pace."""
+
+import asyncio
+from collections import deque
+
+from cellblock.models.calls import Chunk, Progress
+
+HELD_BYTES = 1 << 20
+# More than all the buffers between a kernel and here hold.
+HELD_BYTES_WHILE_STOPPING = 24 << 20
+
+
+class Feed:
+    def __init__(self) -> None:
+        self.has_dropped = False
+        self._events: deque[Progress] = deque()
+        self._held = 0
+        self._is_closed = self._is_relaxed = False
+        self._changed = asyncio.Event()
+
+    async def put(self, event: Progress) -> None:
+        self.has_dropped |= self._is_relaxed and self._held > HELD_BYTES_WHILE_STOPPING
+        if self._is_closed or self.has_dropped:
+            return
+        self._events.append(event)
+        self._held += _weight(event)
+        self._changed.set()
+        while self._held > HELD_BYTES and not (self._is_closed or self._is_relaxed):
+            await self._change()
+
+    async def get(self) -> Progress | None:
+        while not self._events:
+            if self._is_closed:
+                return None
+            await self._change()
+        self._held -= _weight(self._events[0])
+        self._changed.set()
+        return self._events.popleft()
+
+    def relax(self) -> None:
+        """A kernel that is being stopped must be able to finish, or it would be killed."""
+        self._is_relaxed = True
+        self._changed.set()
+
+    def close(self) -> None:
+        self._is_closed = True
+        self._changed.set()
+
+    async def _change(self) -> None:
+        self._changed.clear()
+        await self._changed.wait()
+
+
+def _weight(event: Progress) -> int:
+    return 256 + (len(event.text) if isinstance(event, Chunk) else 0)

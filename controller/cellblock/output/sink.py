@@ -1,0 +1,224 @@
+"""Turns the outputs of a call's cells into the bounded parts of its result."""
+
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from pydantic_core import to_json
+
+from cellblock.kernel.execution import Cleared, Output, Printed, Raised, Shown, Trouble
+from cellblock.models.calls import Chunk, Truncation
+from cellblock.output.feed import Feed
+from cellblock.output.media import Media
+from cellblock.output.mime import display_text, is_only_a_name
+from cellblock.output.sanitiser import Sanitiser, sanitise
+from cellblock.output.spool import Mark, Spool, Tail
+from cellblock.output.store import Store
+from cellblock.settings import Settings
+
+Stream = Literal["stdout", "stderr"]
+STREAMS: tuple[Stream, Stream] = ("stdout", "stderr")
+MAX_UPDATABLE = 1000
+
+
+@dataclass
+class Span:
+    """Where a cell's or a display's text is in the spool."""
+
+    start: int
+    end: int
+
+
+class Sink:
+    def __init__(self, store: Store, settings: Settings, feed: Feed | None = None) -> None:
+        self.notices: list[str] = []
+        self._limit, self._artifact_limit = settings.max_output_bytes, settings.max_artifact_bytes
+        self._feed = feed
+        self._spool = Spool(store, self._limit, self._artifact_limit)
+        self._media = Media(store, settings.max_media_bytes, self._artifact_limit)
+        self._streams = {name: (Sanitiser(), Tail(self._limit)) for name in STREAMS}
+        self._cells: list[Span] = []
+        self._displays: dict[str, list[Span]] = {}
+        self._value: str | None = None
+
+    @property
+    def is_full(self) -> bool:
+        return self._spool.is_full or self._media.is_full
+
+    def begin_cell(self, heading: str | None = None) -> None:
+        if heading:
+            self._write_block(sanitise(heading).replace("\n", " "))
+        self._cell_mark = self._spool.mark
+        self._stream_marks = {name: tail.size for name, (_, tail) in self._streams.items()}
+        self._cells.append(Span(self._cell_mark.size, self._cell_mark.size))
+        self._clear_is_due = False
+        self._value = None
+
+    async def end_cell(self) -> None:
+        await self._flush_lines()
+        self._cells[-1].end = self._spool.tail.size
+
+    async def take(self, output: Output) -> None:
+        if self._clear_is_due and isinstance(output, Printed | Shown | Raised):
+            self._clear()
+        match output:
+            case Printed(stream, text):
+                await self._print(stream, self._streams[stream][0].feed(text))
+            case Shown():
+                await self._show(output)
+            case Raised():
+                await self._flush_lines()
+                await self._publish("error", traceback_text(output))
+            case Cleared(wait=True):
+                self._clear_is_due = True
+            case Cleared():
+                self._clear()
+            case Trouble(notice) if notice not in self.notices:
+                self.notices.append(notice)
+
+    def cell_text(self, index: int) -> str:
+        return self._spool.tail.text(self._cells[index].start, self._cells[index].end)
+
+    def finish(self) -> dict[str, Any]:
+        """The result's fields that come from output. Its notices are then in `notices`."""
+        truncation, artifact = self._spool.finish()
+        self._media.finish()
+        if truncation:
+            self.notices.append(self._truncation_notice(truncation))
+        if self._media.failure:
+            self.notices.append(f"Some images or JSON were not saved: {self._media.failure}.")
+        elif rest := self._media.artifacts:
+            self.notices.append(
+                "Not all images, JSON and status events fit in this result. The rest are in "
+                f"{len(rest)} artifacts, from artifact://{rest[0].id} on."
+            )
+        return {
+            "text": self._spool.tail.text(),
+            "stdout": self._streams["stdout"][1].text(),
+            "stderr": self._streams["stderr"][1].text(),
+            "value": self._value,
+            "images": self._media.values("image"),
+            "json_outputs": self._media.values("json_output"),
+            "status_events": self._media.values("status_event"),
+            "artifacts": ([artifact] if artifact else []) + self._media.artifacts,
+            "truncation": truncation,
+        }
+
+    def discard(self) -> None:
+        """Let go of whatever `finish` has not stored."""
+        self._spool.discard()
+        self._media.discard()
+
+    async def _print(self, stream: Stream, data: bytes) -> None:
+        if data:
+            self._spool.write(data)
+            self._streams[stream][1].write(data)
+            if self._feed:
+                await self._emit(stream, data.decode())
+
+    async def _flush_lines(self) -> None:
+        for stream, (sanitiser, _) in self._streams.items():
+            await self._print(stream, sanitiser.flush())
+
+    async def _show(self, shown: Shown) -> None:
+        is_update = shown.kind == "update_display_data"
+        if is_update:
+            self._media.forget(display_id=shown.display_id)
+        if shown.kind == "execute_result" and isinstance(
+            plain := shown.data.get("text/plain"), str
+        ):
+            self._value = bounded(plain, self._limit)
+        lines = [display_text(shown.data)]
+        try:
+            placed = list(self._media.add(len(self._cells) - 1, shown.data, shown.display_id))
+        except ValueError:
+            placed = ["[An image was not valid base64]"]
+        for place in placed:
+            if isinstance(place, str):
+                lines.append(place)
+                continue
+            if place.json_output is not None and (not lines[0] or is_only_a_name(lines[0])):
+                lines[0] = to_json(place.json_output).decode()
+            if self._feed:
+                await self._feed.put(place)
+        text = sanitise("\n".join(filter(None, lines)))
+        if is_update and self._update(shown.display_id, text):
+            await self._emit("display", _as_block(text))
+        elif text:
+            await self._flush_lines()
+            span = await self._publish("display", text)
+            if shown.display_id and len(self._displays) < MAX_UPDATABLE:
+                self._displays.setdefault(shown.display_id, []).append(span)
+
+    async def _publish(self, stream: Literal["display", "error"], text: str) -> Span:
+        gap = "\n" * self._spool.is_mid_line
+        span = self._write_block(text)
+        await self._emit(stream, gap + _as_block(text))
+        return span
+
+    def _write_block(self, text: str) -> Span:
+        if self._spool.is_mid_line:
+            self._spool.write(b"\n")
+        start = self._spool.tail.size
+        self._spool.write(_as_block(text).encode())
+        return Span(start, self._spool.tail.size)
+
+    def _update(self, display_id: str | None, text: str) -> bool:
+        """False if the display is not in this call's text, or is beyond reach in the artifact."""
+        data = _as_block(text).encode()
+        spans = self._displays.get(display_id or "", [])
+        for span in spans:
+            start, end = span.start, span.end
+            if not self._spool.replace(start, end, data):
+                del self._displays[display_id or ""]
+                return False
+            shift = len(data) - (end - start)
+            for other in (*self._cells, *(s for each in self._displays.values() for s in each)):
+                other.start += shift * (other.start >= end and other is not span)
+                other.end += shift * (other.end >= end)
+            cell_start = self._cells[-1].start
+            self._cell_mark = Mark(cell_start, self._spool.tail.kept.count(b"\n", 0, cell_start))
+        return bool(spans)
+
+    def _clear(self) -> None:
+        """As in a notebook, this clears the running cell alone."""
+        self._clear_is_due = False
+        self._spool.rewind(self._cell_mark)
+        self._media.forget(cell=len(self._cells) - 1)
+        for name, (sanitiser, tail) in self._streams.items():
+            sanitiser.flush()
+            tail.rewind(self._stream_marks[name])
+        self._displays = {
+            display_id: kept
+            for display_id, spans in self._displays.items()
+            if (kept := [span for span in spans if span.end <= self._cell_mark.size])
+        }
+
+    async def _emit(
+        self, stream: Literal["stdout", "stderr", "display", "error"], text: str
+    ) -> None:
+        if self._feed and text:
+            await self._feed.put(Chunk(cell=len(self._cells) - 1, stream=stream, text=text))
+
+    def _truncation_notice(self, cut: Truncation) -> str:
+        first = cut.total_lines - cut.output_lines + 1
+        rest = f"Full output: artifact://{cut.artifact}"
+        if not cut.artifact:
+            rest = f"The rest was not saved: {self._spool.failure}."
+        return (
+            f"Showing lines {first}-{cut.total_lines} of {cut.total_lines} "
+            f"(the last {cut.output_bytes} of {cut.total_bytes} bytes). {rest}"
+        )
+
+
+def bounded(text: str, limit: int) -> str:
+    tail = Tail(limit)
+    tail.write(sanitise(text[-2 * limit :]).encode())
+    return tail.text()
+
+
+def traceback_text(error: Raised) -> str:
+    return sanitise("\n".join(error.traceback) or f"{error.name}: {error.value}")
+
+
+def _as_block(text: str) -> str:
+    return text if not text or text.endswith("\n") else text + "\n"

@@ -1,0 +1,98 @@
+"""What is known of a session between calls. A named session's is a file, shared by processes."""
+
+import hashlib
+import os
+import secrets
+import time
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+
+from pydantic import BaseModel, Field, ValidationError
+
+from cellblock.errors import StorageError
+from cellblock.models.calls import State
+from cellblock.settings import Settings
+from cellblock.storage import private_folder
+
+FORMAT = 1
+MAX_PENDING = 10
+
+
+class Record(BaseModel):
+    format: int = FORMAT
+    name: str
+    cwd: str
+    env: dict[str, str] = {}
+    started: float = Field(default_factory=time.time)
+    last_used: float = Field(default_factory=time.time)
+    idle_timeout: float = 0  # That of the controller which used it last.
+    calls: int = 0
+    turn: str = ""  # Changes whenever a process has used the kernel.
+
+    gateway: str = ""
+    kernel: str | None = None
+    sender: str | None = None  # How a stock kernel signs; it changes when the kernel is restarted.
+    running: bool = False
+    deaths: int = 0  # Since a cell last completed.
+    checkpoints: list[str] = []
+
+    outbox: str = Field(default_factory=lambda: secrets.token_hex(8))
+    collected: dict[str, tuple[int, int]] = {}  # The size and time of each file already stored.
+
+    state: State = "kept"  # This and the notices wait for the next result.
+    notices: list[str] = []
+
+    @property
+    def is_expired(self) -> bool:
+        return time.time() > self.last_used + self.idle_timeout
+
+    def tell(self, notice: str, state: State = "kept") -> None:
+        self.notices = [*self.notices, notice][-MAX_PENDING:]
+        if state != "kept" and self.state != "lost":
+            self.state = state
+
+    def take_news(self) -> tuple[State, list[str]]:
+        news = self.state, self.notices
+        self.state, self.notices = "kept", []
+        return news
+
+
+class Records:
+    def __init__(self, settings: Settings) -> None:
+        sessions = private_folder(settings.home / "sessions")
+        self._folder = private_folder(sessions / _digest(str(settings.workspace)))
+
+    def path(self, name: str, cwd: str) -> Path:
+        return self._folder / f"{_digest(name)}-{_digest(cwd)}.json"
+
+    def all(self, name: str | None = None) -> Iterator[Record]:
+        """Read without their locks, and so only for a look."""
+        for path in self._folder.glob(f"{_digest(name) if name else '*'}-*.json"):
+            with suppress(OSError, ValidationError):
+                yield Record.model_validate_json(path.read_bytes())
+
+
+def read(descriptor: int, name: str, cwd: str) -> Record:
+    stored = os.pread(descriptor, os.fstat(descriptor).st_size, 0)
+    record = Record(name=name, cwd=cwd)
+    try:
+        record = Record.model_validate_json(stored) if stored else record
+    except ValidationError:
+        record.tell("Earlier variables are lost: the session's record was damaged.", "lost")
+    if record.format > FORMAT:
+        raise StorageError(f"Session {name!r} was made by a newer cellblock. Use another name.")
+    return record
+
+
+def write(descriptor: int, record: Record) -> None:
+    """One write, padded over whatever was longer, so that a kill leaves the old or the new."""
+    os.pwrite(
+        descriptor,
+        record.model_dump_json().encode().ljust(max(2048, os.fstat(descriptor).st_size)),
+        0,
+    )
+
+
+def _digest(text: str) -> str:
+    return hashlib.sha256(os.fsencode(text)).hexdigest()[:16]

@@ -1,0 +1,216 @@
+"""The operations on sessions. Every way of running code meets in `Sessions.call`."""
+
+import asyncio
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from datetime import UTC, datetime
+from typing import Protocol, TypeVar
+
+from cellblock.audit import AuditLog
+from cellblock.errors import CellblockError, Conflict, InvalidRequest, NotFound
+from cellblock.gateway import Backend
+from cellblock.kernel.stop import Stop
+from cellblock.models.artifacts import Artifact
+from cellblock.models.base import Done
+from cellblock.models.calls import State
+from cellblock.models.sessions import CheckpointRequest, SessionInfo, SessionList, SessionRef
+from cellblock.output.sanitiser import sanitise
+from cellblock.output.store import Store
+from cellblock.sessions import outbox
+from cellblock.sessions.launcher import Launcher, outbox_of
+from cellblock.sessions.pool import Pool, Work
+from cellblock.sessions.session import GATEWAY_GONE, Session
+
+Outcome_co = TypeVar("Outcome_co", covariant=True)
+T = TypeVar("T")
+
+
+class Job(Protocol[Outcome_co]):
+    """A call's cells, or a notebook's."""
+
+    stop: Stop
+    seconds: float
+
+    async def run(self, session: Session) -> None: ...
+    def result(self, state: State, news: list[str], files: list[Artifact]) -> Outcome_co: ...
+
+
+class Sessions:
+    def __init__(
+        self, backend: Backend, store: Store, audit: AuditLog, *, keeps_spare: bool
+    ) -> None:
+        self.backend, self._settings = backend, backend.settings
+        self._store, self._audit = store, audit
+        self._pool = Pool(Launcher(backend, keeps_spare=keeps_spare))
+        self._chores = [
+            asyncio.create_task(_every(self._settings.heartbeat_interval, self._pool.heartbeat)),
+            asyncio.create_task(_every(self._settings.sweep_interval, self._pool.sweep)),
+        ]
+
+    async def call(
+        self,
+        job: Job[T],
+        code: list[str],
+        name: str | None,
+        cwd: str,
+        env: dict[str, str] | None,
+        reset: bool = False,
+    ) -> T:
+        if self._settings.kernel_mode == "per-call":
+            name = None
+
+        async def work(session: Session) -> T:
+            await self._pool.prepare(session, env, reset)
+            record, gateway = session.record, self.backend.gateway
+            assert session.kernel and gateway
+            folder, label = outbox_of(session.kernel, record), {"session": record.name, "cwd": cwd}
+            self._audit.require(
+                "call", **label, contained=gateway.is_ours, code=code, env_names=list(record.env)
+            )
+            record.calls += 1
+            files: list[Artifact] = []
+            notices: list[str] = []
+
+            async def collect() -> None:
+                limit = self._settings.max_artifact_bytes
+                found = await outbox.collect(gateway.outbox, folder, record, self._store, limit)
+                files.extend(found[0])
+                notices.extend(found[1])
+
+            # The folder goes with its kernel, so a kernel that dies is asked for its files first.
+            with session.before_ending(collect):
+                await job.run(session)
+            if session.kernel:
+                await collect()
+            state, news = record.take_news()
+            result = job.result(state, [*news, *notices, *self._findings(record.name)], files)
+            self._audit.note("result", **label, status=getattr(result, "status", None), state=state)
+            return result
+
+        return await self._pool.serve(name, cwd, work, job.stop, job.seconds)
+
+    def listing(self) -> SessionList:
+        infos = [
+            SessionInfo(
+                name=record.name,
+                cwd=record.cwd,
+                busy=record.running,
+                calls=record.calls,
+                started=datetime.fromtimestamp(record.started, UTC),
+                last_used=datetime.fromtimestamp(record.last_used, UTC),
+                checkpoints=record.checkpoints,
+            )
+            for record in self._pool.records()
+            if record.running or not record.is_expired
+        ]
+        return SessionList(sessions=sorted(infos, key=lambda info: (info.name, info.cwd)))
+
+    def interrupt(self, ref: SessionRef) -> Done:
+        stopped = [cwd for cwd in self._cwds(ref) if self._pool.interrupt(ref.session, cwd)]
+        return Done(
+            text=f"Interrupted session {ref.session}."
+            if stopped
+            else f"Session {ref.session} is idle."
+        )
+
+    async def close_session(self, ref: SessionRef) -> Done:
+        for cwd in self._cwds(ref):
+            await self._pool.close_session(ref.session, cwd)
+        return Done(text=f"Closed session {ref.session}.")
+
+    async def checkpoint(self, request: CheckpointRequest) -> Done:
+        news = await self._change(
+            request, "checkpoint", lambda session: session.checkpoint(request.name)
+        )
+        return Done(text=f"Took checkpoint {request.name}.{news}")
+
+    async def restore(self, request: CheckpointRequest) -> Done:
+        await self._change(request, "restore", lambda session: session.restore(request.name))
+        return Done(text=f"Restored checkpoint {request.name}. Files were not rolled back.")
+
+    async def fork(self, request: CheckpointRequest) -> Done:
+        def require_unused(is_used: object) -> None:
+            if is_used:
+                raise Conflict(
+                    f"There is already a session {request.name!r}. Close it, or use another name."
+                )
+
+        async def fork(origin: Session) -> None:
+            kernel = await origin.fork()
+
+            async def settle(session: Session) -> None:
+                require_unused(session.record.kernel)
+                session.record.env, session.record.calls = origin.record.env, origin.record.calls
+                session.record.take_news()
+                await self._pool.launcher.enter_fork(session.adopt(kernel), session.record)
+
+            try:
+                await self._pool.serve(request.name, origin.record.cwd, settle, Stop(), patience=1)
+            except CellblockError:
+                await kernel.end()
+                raise
+
+        live = [record for record in self._pool.records(request.name) if not record.is_expired]
+        require_unused(live or request.name == request.session)
+        news = await self._change(request, "fork", fork)
+        return Done(text=f"Forked session {request.session} as {request.name}.{news}")
+
+    async def warm_up(self) -> None:
+        await self.backend.acquire()
+        if spare := self._pool.launcher.prepare_spare():
+            await asyncio.wait([spare])
+
+    async def mourn_gateway(self) -> None:
+        await self._pool.end_idle(GATEWAY_GONE, self._pool.records())
+
+    async def close(self) -> None:
+        for chore in self._chores:
+            chore.cancel()
+        await asyncio.wait(self._chores)
+        await self._pool.close()
+
+    async def _change(self, request: CheckpointRequest, event: str, work: Work[None]) -> str:
+        """Returns what the next result will say of lost state, since that bears on this too."""
+
+        async def audited(session: Session) -> str:
+            self._audit.require(event, session=request.session, name=request.name)
+            if request.env and not session.record.kernel:
+                session.record.env = request.env
+            await work(session)
+            return "".join(f"\n{notice}" for notice in session.record.notices)
+
+        if self._settings.kernel_mode == "per-call":
+            raise InvalidRequest("There are no checkpoints when kernel_mode is per-call.")
+        known = self._pool.cwds(request.session) if request.cwd is None else []
+        if len(known) > 1:
+            raise InvalidRequest(
+                f"Session {request.session!r} has a kernel in each of {known}. Give cwd."
+            )
+        cwd = known[0] if known else self.backend.workspace.folder(request.cwd)
+        return await self._pool.serve(request.session, cwd, audited, Stop(), self._settings.timeout)
+
+    def _cwds(self, ref: SessionRef) -> list[str]:
+        cwds = self._pool.cwds(ref.session)
+        if ref.cwd is not None:
+            cwds = [cwd for cwd in cwds if cwd == self.backend.workspace.folder(ref.cwd)]
+        if not cwds:
+            raise NotFound(f"There is no session {ref.session!r}.")
+        return cwds
+
+    def _findings(self, session: str) -> list[str]:
+        """What happened at the sandbox's borders during a call."""
+        if not (paths := self.backend.guard.appeared()):
+            return []
+        self._audit.note("unprotected", session=session, paths=paths)
+        names = sanitise(", ".join(paths[:10]))
+        return [
+            f"New in the workspace, and of a kind that the host may run or trust: {names}. "
+            "It is not protected until the gateway next starts."
+        ]
+
+
+async def _every(seconds: float, chore: Callable[[], Awaitable[None]]) -> None:
+    while True:
+        await asyncio.sleep(seconds)
+        with suppress(CellblockError, OSError):  # It is tried again in the next round.
+            await chore()

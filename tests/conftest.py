@@ -1,0 +1,93 @@
+import os
+from pathlib import Path
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+from cellblock import CellblockError, Sandbox
+from cellblock.gateway.engine import engine
+from cellblock.gateway.image import ensure_image
+from cellblock.settings import Settings
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    suppress_health_check=list(HealthCheck),,
+)
+settings.load_profile("seeded")
+
+for name in [name for name in os.environ if name.startswith(("CELLBLOCK_", "PI_"))]:
+    if name not in ("CELLBLOCK_TEST_DATA", "CELLBLOCK_BASE_IMAGE"):
+        del os.environ[name]
+
+
+@pytest.fixture(scope="session")
+def anyio_backend():
+    return "asyncio"
+
+
+@pytest.fixture(scope="session")
+def test_data():
+    """The folder with `data/penguins.csv`, `notebooks/nbformat` and `notebooks/nbclient`."""
+    if not (folder := os.environ.get("CELLBLOCK_TEST_DATA")):
+        pytest.skip("CELLBLOCK_TEST_DATA is not set")
+    return Path(folder)
+
+
+@pytest.fixture(scope="session")
+def image():
+    """The gateway's image. Whatever needs Docker depends on this."""
+    try:
+        with engine():
+            pass
+    except CellblockError as error:
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(f"needs Docker: {error}")
+    return ensure_image(Settings.load())
+
+
+@pytest.fixture(scope="session")
+def shared(image, tmp_path_factory):
+    """The settings of one gateway, for all the tests that do it no harm."""
+    place = {
+        "workspace": tmp_path_factory.mktemp("workspace"),
+        "home": tmp_path_factory.mktemp("home"),
+    }
+    yield place
+    with Sandbox(**place) as box:
+        box.stop_gateway()
+
+
+@pytest.fixture
+def box(shared):
+    with Sandbox(**shared) as box:
+        yield box
+
+
+@pytest.fixture
+def place(tmp_path):
+    """The settings of an empty workspace and a home that are this test's alone."""
+    (tmp_path / "workspace").mkdir()
+    return {"workspace": tmp_path / "workspace", "home": tmp_path / "home"}
+
+
+@pytest.fixture
+def open_box(request, place):
+    """Opens sandboxes in `place`, and stops their gateways when the test ends."""
+    opened = []
+
+    def open_box(**changes):
+        chosen = place | changes
+        backend = Settings.load(**chosen).backend
+        if backend == "docker":
+            request.getfixturevalue("image")
+        opened.append((Sandbox(**chosen), chosen, backend))
+        return opened[-1][0]
+
+    yield open_box
+    for box, chosen, backend in opened:
+        box.close()
+        if backend != "external":
+            with Sandbox(**chosen) as janitor:
+                janitor.stop_gateway()
