@@ -14,7 +14,7 @@ settings.register_profile(
     derandomize=True,
     database=None,
     deadline=None,
-    suppress_health_check=list(HealthCheck),,
+    suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
 

@@ -63,7 +63,7 @@ class AuditLog:
                 raise OSError(0, "the disk is full")
             # While we waited for the lock, another process may have rotated this very file.
             if status.st_size > ROTATE_BYTES and os.path.samestat(status, self.path.stat()):
-                names = [self.path, *(f"{self.path}.{age}" for age in range(1, OLD_FILES + 1))]
+                names = [str(self.path), *(f"{self.path}.{age}" for age in range(1, OLD_FILES + 1))]
                 for age in reversed(range(OLD_FILES)):
                     with suppress(FileNotFoundError):
                         os.replace(names[age], names[age + 1])

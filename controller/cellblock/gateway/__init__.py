@@ -4,6 +4,8 @@ from cellblock.gateway.backend import Backend
 from cellblock.settings import Settings
 from cellblock.workspace import Workspace
 
+__all__ = ["Backend", "backend_for"]
+
 
 def backend_for(settings: Settings, workspace: Workspace) -> Backend:
     if settings.backend == "external":

@@ -16,7 +16,7 @@ class Message(NamedTuple):
     kind: str
     content: dict[str, Any]
     parent: str | None = None  # The id of the request that this answers.
-    metadata: dict[str, Any] = {}  # noqa: RUF012
+    metadata: dict[str, Any] = {}
     sender: str | None = None  # A kernel's process picks a new one each time that it starts.
 
 
@@ -24,7 +24,7 @@ class Request(NamedTuple):
     kind: str
     content: dict[str, Any]
     channel: str = "shell"
-    metadata: dict[str, Any] = {}  # noqa: RUF012
+    metadata: dict[str, Any] = {}
 
 
 def new_id() -> str:

@@ -23,7 +23,7 @@ class Cell(Request):
     title: Text | None = Field(None, max_length=200)
 
     def __init__(self, code: str | None = None, title: str | None = None, **unknown: Any) -> None:
-        super().__init__(code=code, title=title, **unknown)
+        super().__init__(**{"code": code, "title": title, **unknown})
 
     # Without this flag, pydantic would route every validation through the `__init__` above.
     __init__.__pydantic_base_init__ = True  # type: ignore[attr-defined]

@@ -4,6 +4,7 @@ import os
 from collections.abc import Callable
 from functools import partial
 from importlib.util import decode_source
+from io import FileIO
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
@@ -25,7 +26,7 @@ def find_modules(home: Path, workspace: Workspace, cwd: str) -> list[Module]:
     """Sorted by name. Of two with one name, the project's wins, and then cellblock's own folder."""
     openers: dict[str, Callable[[], BinaryIO]] = {}
     for folder in (Path.home() / ".xcsh/agent/modules", home / "modules"):
-        openers |= {name: partial(Path.open, folder / name, "rb") for name in _names(folder)}
+        openers |= {name: partial(FileIO, folder / name) for name in _names(folder)}
     for inside in PROJECT_FOLDERS:
         if not os.path.isdir(workspace.root / cwd / inside):
             continue

@@ -279,6 +279,8 @@ class Pool:
         )
         flag.unlink(missing_ok=True)
 
+        timer: asyncio.TimerHandle
+
         def look() -> None:
             nonlocal timer
             if flag.exists():

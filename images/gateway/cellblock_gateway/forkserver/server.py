@@ -62,7 +62,10 @@ class ForkServer:
                 self._patrol()
                 next_patrol = time.monotonic() + PATROL_SECONDS
             patience = PATROL_SECONDS if self._live else None
-            if wake_up in select.select([self._gateway.socket, wake_up], [], [], patience)[0]:
+            if (
+                wake_up
+                in select.select([self._gateway.socket.fileno(), wake_up], [], [], patience)[0]
+            ):
                 os.read(wake_up, 1 << 16)
 
     def _fork(self) -> list[int] | None:

@@ -96,6 +96,8 @@ class ActionHandler(APIHandler):
 
 
 class Gateway(KernelGatewayApp):
+    kernel_manager: Kernels
+
     def init_webapp(self) -> None:
         super().init_webapp()
         actions = r"/api/cellblock/kernels/([\w-]+)/(kill|checkpoint|restore|restart|fork)"

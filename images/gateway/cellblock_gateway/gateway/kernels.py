@@ -22,7 +22,7 @@ class Kernels(MappingKernelManager):
         super().__init__(root_dir="/", **options)
         self.last_ended = time.monotonic()
 
-    async def start_kernel(self, **_: Any) -> str:
+    async def start_kernel(self, **_: Any) -> str:  # type: ignore[override]
         try:
             return await self._add(uuid.uuid4().hex[:16], self.server.link)
         except (ForkRefused, OSError) as error:
@@ -46,7 +46,7 @@ class Kernels(MappingKernelManager):
         if all(other.family != kernel.family for other in self._kernels.values()):
             self.server.ask("clean", family=kernel.family)
 
-    async def interrupt_kernel(self, kernel_id: str) -> None:
+    async def interrupt_kernel(self, kernel_id: str) -> None:  # type: ignore[override]
         await self.find(kernel_id).interrupt()
 
     async def restart_kernel(self, kernel_id: str, **_: Any) -> None:  # type: ignore[override]

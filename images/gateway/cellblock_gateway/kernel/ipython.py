@@ -46,7 +46,7 @@ class Shell(ZMQInteractiveShell):
 
 class Kernel(IPythonKernel):
     shell_class = Type(Shell)
-    session: Messenger  # type: ignore[assignment]
+    session: Messenger
     oom_score_file: int
 
     def __init__(self, **options: Any) -> None:

@@ -64,7 +64,7 @@ class Messenger(Session):
             "version": "5.3",
         }
 
-    def send(  # type: ignore[override]
+    def send(
         self,
         stream: object,
         msg_or_type: dict[str, Any] | str,
