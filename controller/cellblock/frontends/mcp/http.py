@@ -1,0 +1,72 @@
+"""Many clients, over streamable HTTP."""
+
+import asyncio
+import hashlib
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, suppress
+
+from mcp import types
+from mcp.server.streamable_http import MCP_SESSION_ID_HEADER
+from mcp.server.streamable_http_manager import StreamableHTTPSessionManager
+from mcp.types.version import HANDSHAKE_PROTOCOL_VERSIONS
+from starlette.datastructures import Headers
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+from cellblock import audit
+from cellblock.errors import CellblockError
+from cellblock.frontends.mcp.server import HUNG_UP, Context, WarmUp, server_for
+from cellblock.frontends.tools import AsyncTools
+from cellblock.frontends.transport import Transport
+from cellblock.models import operations as ops
+from cellblock.models.sessions import SessionRef
+from cellblock.settings import Settings
+
+MAX_REQUEST_BYTES = 16 << 20
+# A client that is forgotten has to connect again, so it is remembered well beyond its kernel.
+REMEMBERED_SECONDS = 86400
+
+
+@asynccontextmanager
+async def serving(transport: Transport, settings: Settings) -> AsyncIterator[ASGIApp]:
+    def tools_of(context: Context) -> AsyncTools:
+        is_known = context.protocol_version in HANDSHAKE_PROTOCOL_VERSIONS
+        assert context.request
+        return AsyncTools(transport, _session_of(context.request.headers) if is_known else None)
+
+    async def discover(_: Context, __: object) -> types.DiscoverResult:
+        """Later versions cannot tell clients apart, so one that can shake hands is asked to."""
+        return types.DiscoverResult(
+            supported_versions=list(HANDSHAKE_PROTOCOL_VERSIONS),
+            capabilities=server.get_capabilities(),
+        )
+
+    async def app(scope: Scope, receive: Receive, send: Send) -> None:
+        hung_up = scope[HUNG_UP] = asyncio.get_running_loop().create_future()
+        try:
+            await clients.handle_request(scope, receive, send)
+        finally:
+            hung_up.set_result(None)
+        if scope["method"] == "DELETE" and (session := _session_of(Headers(scope=scope))):
+            audit.front_door.set("mcp")
+            with suppress(CellblockError):  # This client may never have run anything.
+                await transport.perform(ops.CLOSE_SESSION, SessionRef(session=session))
+
+    warm_up = WarmUp(transport, settings)
+    server = server_for(tools_of, warm_up)
+    server.add_request_handler("server/discover", types.RequestParams, discover)
+    clients = StreamableHTTPSessionManager(
+        server,
+        session_idle_timeout=max(REMEMBERED_SECONDS, settings.idle_timeout),
+        max_request_body_size=MAX_REQUEST_BYTES,
+    )
+    try:
+        async with clients.run():
+            yield app
+    finally:
+        await warm_up.close()
+
+
+def _session_of(headers: Headers) -> str | None:
+    """A hash, because session names are listed and logged, and the id lets one act as a client."""
+    client = headers.get(MCP_SESSION_ID_HEADER)
+    return f"~mcp-{hashlib.sha256(client.encode()).hexdigest()[:16]}" if client else None
