@@ -85,7 +85,11 @@ class Backend(ABC):
         """Have the next `acquire` check the gateway again."""
         self._is_doubted = True
 
-    def environment(self) -> dict[str, str]:
+    async def kernel_name(self, cwd: str) -> str | None:
+        """The kernel spec for a session in `cwd`, if it is not the gateway's default."""
+        return None
+
+    def environment(self, cwd: str = ".") -> dict[str, str]:
         return filtered(os.environ, self.settings.pass_env, on_the_host=False)
 
     async def close(self) -> None:

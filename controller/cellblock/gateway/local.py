@@ -8,7 +8,7 @@ import socket
 import subprocess
 import threading
 from contextlib import suppress
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 
 from cellblock.errors import GatewayError, NotFound
@@ -27,33 +27,27 @@ class LocalBackend(SharedBackend):
 
     @cached_property
     def interpreter(self) -> Path | None:
-        root = self.workspace.root
-        active = [Path(venv)] if (venv := os.environ.get("VIRTUAL_ENV")) else []
-        managed = [folder / "python-env" for folder in (self.settings.home, Path.home() / ".xcsh")]
-        in_venvs = [
-            venv / "bin/python" for venv in (*active, root / ".venv", root / "venv", *managed)
-        ]
-        found = filter(None, map(shutil.which, (*map(str, in_venvs), "python", "python3")))
-        return next(map(Path, found), None)
+        """The gateway's own, which is that of a session at the top of the workspace."""
+        return self._interpreter_for(".")
 
-    def environment(self) -> dict[str, str]:
-        return self._with_venv(filtered(os.environ, self.settings.pass_env, on_the_host=True))
+    def environment(self, cwd: str = ".") -> dict[str, str]:
+        allowed = filtered(os.environ, self.settings.pass_env, on_the_host=True)
+        return _activated(self._interpreter_for(cwd), allowed)
 
     async def preflight(self) -> None:
         if not self.interpreter:
             raise PythonUnusable(
                 f"No Python was found for the local backend. Install one, then: {INSTALL}"
             )
-        if self.settings.skip_check or await self.health():
-            return
-        command = [str(self.interpreter), "-c", "import kernel_gateway, ipykernel"]
-        checked = await asyncio.to_thread(
-            subprocess.run, command, capture_output=True, cwd=self.folder, env=self.environment()
-        )
-        if checked.returncode:
-            raise PythonUnusable(
-                f"{self.interpreter} cannot import kernel_gateway and ipykernel. Run: {INSTALL}"
-            )
+        if not await self.health():
+            await self._require_imports(self.interpreter, "kernel_gateway, ipykernel")
+
+    async def kernel_name(self, cwd: str) -> str | None:
+        interpreter = self._interpreter_for(cwd)
+        if not interpreter or interpreter == self.interpreter:
+            return None
+        await self._require_imports(interpreter, "ipykernel")
+        return bytes(interpreter).hex()  # A spec's name is folded to lower case.
 
     async def logs(self) -> str:
         try:
@@ -72,12 +66,14 @@ class LocalBackend(SharedBackend):
             raise GatewayError(f"An earlier gateway still holds {self._life}. End that process.")
         script = Path(__file__).with_name("local_process.py").read_text("utf-8")
         timeouts = (self.settings.gateway_idle_timeout, self.settings.idle_timeout)
+        # Other processes' kernels inherit this, so it leaves out what is one caller's own.
+        allowed = filtered(os.environ, on_the_host=True)
+        inherited = {name: allowed[name] for name in allowed if not name.startswith("PI_")}
         with open(life, "w") as pid_file, self._log.open("wb") as log:
             process = subprocess.Popen(
                 [str(self.interpreter), "-c", script, str(port), *map(str, timeouts)],
                 cwd=self.folder,
-                env=self._with_venv(filtered(os.environ, on_the_host=True))
-                | {"KG_AUTH_TOKEN": record.token},
+                env=_activated(self.interpreter, inherited) | {"KG_AUTH_TOKEN": record.token},
                 stdin=subprocess.DEVNULL,
                 stdout=log,
                 stderr=log,
@@ -116,10 +112,32 @@ class LocalBackend(SharedBackend):
             os.close(descriptor)
         return descriptor is None
 
-    def _with_venv(self, environment: dict[str, str]) -> dict[str, str]:
-        if self.interpreter and (self.interpreter.parents[1] / "pyvenv.cfg").exists():
-            environment["VIRTUAL_ENV"] = str(self.interpreter.parents[1])
-            environment["PATH"] = (
-                f"{self.interpreter.parent}{os.pathsep}{environment.get('PATH', os.defpath)}"
-            )
+    def _interpreter_for(self, cwd: str) -> Path | None:
+        root = self.workspace.root
+        active = [Path(venv).absolute()] if (venv := os.environ.get("VIRTUAL_ENV")) else []
+        near = [folder / name for folder in (root / cwd, root) for name in (".venv", "venv")]
+        managed = [folder / "python-env" for folder in (self.settings.home, Path.home() / ".xcsh")]
+        in_venvs = [str(venv / "bin/python") for venv in (*active, *near, *managed)]
+        found = filter(None, map(shutil.which, (*in_venvs, "python", "python3")))
+        return next((Path(path).absolute() for path in found), None)
+
+    async def _require_imports(self, interpreter: Path, modules: str) -> None:
+        if self.settings.skip_check:
+            return
+        check = partial(
+            subprocess.run,
+            [str(interpreter), "-c", f"import {modules}"],
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            cwd=self.folder,
+            env=self.environment(),
+        )
+        if (await asyncio.to_thread(check)).returncode:
+            raise PythonUnusable(f"{interpreter} cannot import {modules}. Run: {INSTALL}")
+
+
+def _activated(interpreter: Path | None, environment: dict[str, str]) -> dict[str, str]:
+    if not interpreter or not (venv := interpreter.parents[1]).joinpath("pyvenv.cfg").exists():
         return environment
+    path = f"{interpreter.parent}{os.pathsep}{environment.get('PATH', os.defpath)}"
+    return environment | {"VIRTUAL_ENV": str(venv), "PATH": path}

@@ -54,8 +54,13 @@ class Api:
         return (url, token) == (self.url, self.token)
 
     async def request(
-        self, method: str, path: str, body: Any = None, seconds: float = REQUEST_SECONDS
-    ) -> dict[str, Any]:
+        self,
+        method: str,
+        path: str,
+        body: Any = None,
+        seconds: float = REQUEST_SECONDS,
+        shape: type = dict,
+    ) -> Any:
         request = httpx.Request(
             method,
             self._base + path,
@@ -71,7 +76,7 @@ class Api:
         if not response.is_success:
             raise self._rejected(response.status_code, response.text, path)
         try:
-            return dict(response.json()) if response.content else {}
+            return shape(response.json() if response.content else ())
         except (TypeError, ValueError):
             raise GatewayError(f"{self.url} does not answer like a Jupyter gateway.") from None
 

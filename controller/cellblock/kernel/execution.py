@@ -7,6 +7,7 @@ from typing import Any, Literal
 
 from cellblock.kernel.wire import MALFORMED, Message, new_id
 
+UNEXPLAINED = "this gateway does not say why"
 _RATE_LIMIT = re.compile(r"IOPub (data|message) rate exceeded\.\n")
 _MALFORMED_NOTICE = "The kernel sent a malformed message, which was ignored."
 
@@ -50,7 +51,7 @@ def cause_of_death(message: Message) -> str | None:
     state = message.content.get("execution_state") if message.kind == "status" else None
     if state not in ("dead", "restarting"):
         return None
-    return str(message.metadata.get("cause") or "this gateway does not say why")[:500]
+    return str(message.metadata.get("cause") or UNEXPLAINED)[:500]
 
 
 @dataclass

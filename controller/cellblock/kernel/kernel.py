@@ -9,9 +9,9 @@ from typing import Any, Self
 
 from cellblock.errors import GatewayError
 from cellblock.kernel import wire
-from cellblock.kernel.api import Api
+from cellblock.kernel.api import Api, KernelGone, Unreachable
 from cellblock.kernel.connection import Connection
-from cellblock.kernel.execution import Execution, Output
+from cellblock.kernel.execution import UNEXPLAINED, Execution, Output
 from cellblock.kernel.stop import Stop
 from cellblock.settings import Settings
 
@@ -33,6 +33,18 @@ class Gateway:
     def is_ours(self) -> bool:
         return bool(self.about)
 
+    async def state_of(self, kernel_id: str) -> str | None:
+        """Jupyter's word for it, such as `busy`; None if there is no such kernel."""
+        with suppress(KernelGone):
+            model = await self.api.request("GET", f"/api/kernels/{kernel_id}")
+            return str(model.get("execution_state"))
+        return None
+
+    async def is_busy(self) -> bool:
+        """Whether any process has a cell running here. Only a gateway that we start will say."""
+        models = await self.api.request("GET", "/api/kernels", shape=list)
+        return any(model["execution_state"] == "busy" for model in models)
+
 
 async def ignore(_: Output) -> None:
     pass
@@ -46,8 +58,9 @@ class Kernel:
     connection: Connection = field(init=False)
 
     @classmethod
-    async def start(cls, gateway: Gateway, settings: Settings) -> Self:
-        model = await gateway.api.request("POST", "/api/kernels", {}, settings.start_timeout)
+    async def start(cls, gateway: Gateway, settings: Settings, name: str | None = None) -> Self:
+        body = {"name": name} if name else {}
+        model = await gateway.api.request("POST", "/api/kernels", body, settings.start_timeout)
         return await cls(gateway, settings, model)._connected_or_ended()
 
     @classmethod
@@ -57,7 +70,7 @@ class Kernel:
         )
         await kernel._connect()
         if kernel.model.get("execution_state") == "dead":
-            kernel.connection.death = kernel.model.get("reason") or "this gateway does not say why"
+            kernel.connection.death = kernel.model.get("reason") or UNEXPLAINED
         return kernel
 
     @property
@@ -94,7 +107,7 @@ class Kernel:
     async def act(self, action: str, name: str | None = None) -> dict[str, Any]:
         """One of the things that only our gateway can do."""
         path = f"/api/cellblock/kernels/{self.id}/{action}"
-        return await self.gateway.api.request("POST", path, {"name": name}, FORK_SECONDS)
+        return dict(await self.gateway.api.request("POST", path, {"name": name}, FORK_SECONDS))
 
     async def replace_process(self, action: str, name: str | None = None) -> str:
         """`restore` or `restart`. Returns the label of the state that the kernel is now in."""
@@ -113,8 +126,10 @@ class Kernel:
         connection = self.connection
         try:
             await self.gateway.api.request("GET", f"/api/kernels/{self.id}")
-        except GatewayError:
+        except (KernelGone, Unreachable):
             connection.close()
+        except GatewayError:
+            pass  # A proxy's hiccup, or a lack of descriptors, is no reason to stop a cell.
 
     async def end(self) -> None:
         self.connection.close()

@@ -14,7 +14,7 @@ from cellblock.kernel import prelude
 from cellblock.kernel.api import KernelGone, OutOfDescriptors
 from cellblock.kernel.execution import Execution, Output, Shown
 from cellblock.kernel.kernel import Gateway, Kernel, end_kernel
-from cellblock.kernel.stop import Stop
+from cellblock.kernel.stop import Stop, to_the_end
 from cellblock.output.sanitiser import sanitise
 from cellblock.sessions.modules import Module, find_modules
 from cellblock.sessions.records import Record
@@ -32,9 +32,11 @@ class Launcher:
     async def start(self, record: Record) -> Kernel:
         """A kernel for the session. Modules that fail are noted in its record."""
         modules = find_modules(self.settings.home, self.backend.workspace, record.cwd)
+        name = await self.backend.kernel_name(record.cwd)
 
         async def attempt(gateway: Gateway) -> Kernel | None:
-            kernel = await self._take_spare(gateway) or await self._blank(gateway)
+            spare = None if name else await self._take_spare(gateway)
+            kernel = spare or await self._blank(gateway, name)
             try:
                 if await self._furnish(kernel, record, modules):
                     return kernel
@@ -92,7 +94,7 @@ class Launcher:
 
     async def drop_spare(self, *, for_good: bool = False) -> None:
         self._keeps_spare &= not for_good
-        await self._take_spare(None)
+        await to_the_end(self._take_spare(None))
 
     async def _take_spare(self, gateway: Gateway | None) -> Kernel | None:
         spare, self._spare = self._spare, None
@@ -114,9 +116,9 @@ class Launcher:
             self.backend.doubt()
             return await attempt(await self.backend.acquire())
 
-    async def _blank(self, gateway: Gateway) -> Kernel:
+    async def _blank(self, gateway: Gateway, name: str | None = None) -> Kernel:
         with self.backend.trace.phase("kernel"):
-            kernel = await Kernel.start(gateway, self.settings)
+            kernel = await Kernel.start(gateway, self.settings, name)
         try:
             with self.backend.trace.phase("prelude"):
                 await self._set_up(kernel, prelude.installation())
@@ -129,7 +131,7 @@ class Launcher:
         """False if a module took the kernel down. That one is then left out of the next try."""
         root = MOUNT_POINT if kernel.gateway.is_ours else self.backend.workspace.root
         cwd = str(PurePosixPath(root, record.cwd))
-        env = self.backend.environment() | record.env
+        env = self.backend.environment(record.cwd) | record.env
         with self.backend.trace.phase("session"):
             while (report := await self._enter(kernel, record, cwd, env)).get("is_stale"):
                 await self._set_up(kernel, prelude.installation())
@@ -144,7 +146,7 @@ class Launcher:
             )
         for name, _, problem in modules:
             if problem:
-                record.tell(sanitise(f"The extension module {name} failed: {problem}"[:500]))
+                record.tell(f"The extension module {name} failed: {problem}"[:500])
         return True
 
     async def _enter(

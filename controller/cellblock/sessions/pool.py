@@ -1,52 +1,36 @@
-"""The pool: whose turn it is in each session, and which sessions have a kernel."""
+"""The pool: which sessions have a kernel, and which must give theirs up."""
 
 import asyncio
-import os
 import secrets
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
-from contextlib import AsyncExitStack, asynccontextmanager, contextmanager, suppress
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from typing import TypeVar
 
-from cellblock.errors import Busy, CellblockError
+from cellblock.errors import CellblockError, InvalidRequest
 from cellblock.kernel.api import OutOfDescriptors
+from cellblock.kernel.kernel import Kernel
 from cellblock.kernel.stop import Stop, to_the_end
-from cellblock.sessions import records
 from cellblock.sessions.launcher import Launcher
 from cellblock.sessions.records import Record, Records
-from cellblock.sessions.session import Session
-from cellblock.storage import try_lock, wait_for_lock
+from cellblock.sessions.seat import Seat, at_most
+from cellblock.sessions.session import GATEWAY_GONE, Session
 
 T = TypeVar("T")
 Work = Callable[[Session], Awaitable[T]]
 
-STOP_POLL_SECONDS = 0.02
-# A session without a kernel is remembered this long, so that its next call hears why.
-REMEMBERED_SECONDS = 30 * 86400
-MAX_REMEMBERED = 10_000
-
-
-class Seat:
-    """A session's place in the pool."""
-
-    def __init__(self, session: Session) -> None:
-        self.session = session
-        self.key = (session.record.name, session.record.cwd)
-        self.is_named = not session.record.name.startswith("~")
-        self.queue = asyncio.Lock()  # It wakes its waiters in the order in which they came.
-        self.waiting = 0  # Those who have the turn or wait for it.
-        self.stop: Stop | None = None
-        self.is_closed = False
+MAX_REMEMBERED = 10_000  # Unnamed sessions that have lost their kernel, and have yet to hear why.
 
 
 class Pool:
     def __init__(self, launcher: Launcher) -> None:
-        self.launcher, self._settings = launcher, launcher.settings
+        self.launcher, self._backend, self._settings = launcher, launcher.backend, launcher.settings
         self._records = Records(self._settings)
         self._seats: dict[tuple[str, str], Seat] = {}
-        self._counted: set[Seat] = set()  # Those that count towards `max_sessions`.
-        self._entrance = asyncio.Lock()
-        self._freed = asyncio.Event()
+        self._counted: dict[Seat, None] = {}  # Those that count towards `max_sessions`.
+        self._entrance, self._freed = asyncio.Lock(), asyncio.Event()
+        self._waits: set[asyncio.Timeout] = set()
+        self._is_closed = False
         self._last_used = time.time()
 
     async def serve(
@@ -56,16 +40,17 @@ class Pool:
 
         The waits can be cancelled. Once the work has begun, a cancellation sets `stop` instead.
         """
-        seat = self._seat(name or f"~{secrets.token_hex(8)}", cwd)
-        seat.session.is_one_off = name is None
-        async with self._turn(seat), AsyncExitStack() as held:
-            seat.stop = stop
-            await self.launcher.backend.acquire()
-            evicted = await self._admit(seat, patience, held)
-            return await to_the_end(self._work(seat, work, stop, evicted, held), stop)
+        async with AsyncExitStack() as turn, AsyncExitStack() as evicted_turn:
+            async with self._until_closed():
+                seat = self._seat(name or f"~{secrets.token_hex(8)}", cwd)
+                seat.session.is_one_off = name is None
+                await turn.enter_async_context(seat.turn(stop))
+                await self._backend.acquire()
+                evicted = await self._admit(seat, patience, evicted_turn)
+            return await to_the_end(self._work(seat.session, work, evicted, evicted_turn), stop)
 
-    async def prepare(self, session: Session, env: dict[str, str] | None, reset: bool) -> None:
-        """`Session.prepare`, with what can be done about running out of descriptors."""
+    async def prepare(self, session: Session, env: dict[str, str] | None, reset: bool) -> Kernel:
+        """`Session.prepare`, with what takes a view of the other sessions."""
         record = session.record
         if not (record.calls or record.kernel or session.is_one_off):
             for other in self.records(record.name):
@@ -73,17 +58,21 @@ class Pool:
                     f"This is a separate kernel from that of the same session in {other.cwd!r}: "
                     "a session has one kernel for each cwd."
                 )
-        for remedy in (self._release_idle, self._restart_gateway, None):
-            try:
-                await session.prepare(env, reset)
-                return
-            except OutOfDescriptors:
-                if not remedy or not await remedy():
-                    raise
+        with suppress(OutOfDescriptors):
+            return await session.prepare(env, reset)
+        cause = "the session was released when there were too many open files"
+        await self.end_idle(cause, [seat.session.record for seat in self._counted])
+        try:
+            return await session.prepare(env, reset)
+        except OutOfDescriptors:
+            if not await self._may_restart_gateway():
+                raise
+        await self._backend.shutdown()
+        return await session.prepare(env, reset)
 
     def records(self, name: str | None = None) -> list[Record]:
         """Of the sessions that have a kernel, in this process or, if they are named, in any."""
-        found = [seat.session.record for seat in self._counted if not seat.is_named]
+        found = [seat.session.record for seat in self._counted if not seat.file]
         if not (name or "").startswith("~"):
             found += self._records.all(name)
         return [record for record in found if record.kernel and name in (None, record.name)]
@@ -94,30 +83,22 @@ class Pool:
         return sorted(here.union(record.cwd for record in self._records.all(name)))
 
     def interrupt(self, name: str, cwd: str) -> bool:
-        if (seat := self._seats.get((name, cwd))) and seat.stop:
-            seat.stop.set()
-            return True
-        path = self._records.path(name, cwd)
-        if not path.exists():
-            return False
-        if (descriptor := try_lock(path)) is not None:
-            os.close(descriptor)
-            return False
-        path.with_suffix(".stop").touch()  # Another process has the turn, and looks for this.
-        return True
+        return (self._seats.get((name, cwd)) or self._new_seat(name, cwd)).interrupt()
 
     async def close_session(self, name: str, cwd: str) -> None:
         self.interrupt(name, cwd)
-        async with self._turn(seat := self._seat(name, cwd)):
-            await to_the_end(self._close(seat))
+        async with (seat := self._seat(name, cwd)).turn(Stop()):
+            await to_the_end(seat.session.close())
 
     async def end_idle(self, cause: str, among: list[Record]) -> None:
+        async def end(session: Session) -> None:
+            if session.record.kernel in kernels:  # It may have been given another by now.
+                await session.end(cause)
+
+        kernels = {record.kernel for record in among if record.gateway == self._backend.key}
         await self.launcher.drop_spare()
         for record in among:
-            if record.gateway == self.launcher.backend.key:
-                await self._if_idle(
-                    self._seat(record.name, record.cwd), lambda seat: seat.session.end(cause)
-                )
+            await self._seat(record.name, record.cwd).if_idle(end)
 
     async def heartbeat(self) -> None:
         kernels = [seat.session.kernel for seat in self._counted]
@@ -125,225 +106,135 @@ class Pool:
 
     async def sweep(self) -> None:
         """End sessions that have been idle for too long, and see to those that have died."""
-        keys = {seat.key for seat in self._counted}
-        keys |= {
-            (r.name, r.cwd)
-            for r in self._records.all()
-            if r.is_expired and (r.kernel or _is_forgotten(r))
-        }
-        for key in keys:
+        left_behind = [
+            (record.name, record.cwd)
+            for record in self._records.all()
+            if record.is_forgotten or (record.kernel and record.is_expired)
+        ]
+        for key in dict.fromkeys([*(seat.key for seat in self._counted), *left_behind]):
             with suppress(CellblockError):
-                await self._if_idle(self._seat(*key), self._tend)
+                await self._seat(*key).if_idle(self._tend)
         if time.time() > self._last_used + self._settings.idle_timeout:
             await self.launcher.drop_spare()  # It would keep the gateway from ever ending.
 
     async def close(self) -> None:
-        """End the unnamed sessions. Named ones outlive this process."""
+        """Turn away the calls that wait, and stop those that run. Named sessions live on."""
 
         async def leave(seat: Seat) -> None:
+            async with seat.queued():
+                if not seat.file:
+                    await seat.session.close()
+                seat.session.disconnect()
+
+        self._is_closed = True
+        for wait in self._waits:
+            if not wait.expired():
+                wait.reschedule(0)
+        for seat in self._seats.values():
             if seat.stop:
                 seat.stop.set()
-            async with self._queued(seat):
-                if seat.is_named:
-                    seat.session.disconnect()
-                else:
-                    await self._close(seat)
-
         await asyncio.gather(
-            self.launcher.drop_spare(for_good=True), *map(leave, list(self._seats.values()))
+            self.launcher.drop_spare(for_good=True), *map(leave, self._seats.values())
         )
 
     def _seat(self, name: str, cwd: str) -> Seat:
+        """The caller joins its queue before any `await`, since an empty seat is cleared away."""
         if (name, cwd) not in self._seats:
-            self._seats[name, cwd] = Seat(Session(Record(name=name, cwd=cwd), self.launcher))
+            self._seats[name, cwd] = self._new_seat(name, cwd)
         return self._seats[name, cwd]
 
-    @asynccontextmanager
-    async def _queued(self, seat: Seat) -> AsyncIterator[None]:
-        seat.waiting += 1
-        try:
-            async with self._at_most(self._settings.queue_timeout, "its session's earlier calls"):
-                await seat.queue.acquire()
-            try:
-                yield
-            finally:
-                seat.stop = None
-                seat.queue.release()
-        finally:
-            seat.waiting -= 1
-            self._tidy(seat)
+    def _new_seat(self, name: str, cwd: str) -> Seat:
+        file = None if name.startswith("~") else self._records.path(name, cwd)
+        session = Session(Record(name=name, cwd=cwd), self.launcher)
+        return Seat(session, file, self._settings.queue_timeout, self._tidy)
 
     @asynccontextmanager
-    async def _turn(self, seat: Seat) -> AsyncIterator[None]:
-        """Be alone in the session: first among this process's tasks, then among processes."""
-        async with self._queued(seat):
-            descriptor = None
-            if seat.is_named:
-                async with self._at_most(self._settings.queue_timeout, "another process's call"):
-                    descriptor = await wait_for_lock(self._records.path(*seat.key))
-            with self._recorded(seat, descriptor):
-                yield
-
-    @contextmanager
-    def _recorded(self, seat: Seat, descriptor: int | None) -> Iterator[None]:
-        """Read the locked record of a named session, and write it back at the end."""
-        session, seat.is_closed = seat.session, False
-        if descriptor is None:
-            yield
-            return
-
-        def save() -> None:
-            with suppress(OSError):  # A full disk must not cost a call its result.
-                records.write(descriptor, session.record)
-
+    async def _until_closed(self) -> AsyncIterator[None]:
+        wait = asyncio.timeout(0 if self._is_closed else None)
+        self._waits.add(wait)
         try:
-            stored = records.read(descriptor, *seat.key)
-            if stored.turn != session.record.turn:
-                session.disconnect()  # Another process has been here.
-            session.record, session.save = stored, save
-            try:
+            async with wait:
                 yield
-            finally:
-                record = session.record
-                if seat.is_closed or not (record.kernel or record.calls or record.notices):
-                    self._records.path(*seat.key).unlink(missing_ok=True)
-                else:
-                    save()
+        except TimeoutError:
+            if not wait.expired():
+                raise
         finally:
-            os.close(descriptor)
+            self._waits.remove(wait)
+        if self._is_closed:
+            raise InvalidRequest("Nothing ran: the sandbox was closed while the call waited.")
 
-    async def _if_idle(self, seat: Seat, action: Callable[[Seat], Awaitable[None]]) -> None:
-        if not seat.waiting:
-            async with self._queued(seat):
-                await self._unless_locked(seat, action)
-
-    async def _unless_locked(self, seat: Seat, action: Callable[[Seat], Awaitable[None]]) -> None:
-        descriptor = try_lock(self._records.path(*seat.key)) if seat.is_named else None
-        if seat.is_named and descriptor is None:
-            seat.session.disconnect()  # It is busy in another process, and no longer ours.
-            return
-        with self._recorded(seat, descriptor):
-            await to_the_end(action(seat))
-
-    async def _admit(self, seat: Seat, patience: float, held: AsyncExitStack) -> Seat | None:
-        """Count the session in. Returns one that has to make room, with its turn in `held`."""
+    async def _admit(self, seat: Seat, patience: float, turn: AsyncExitStack) -> Seat | None:
+        """Count the session in. Returns one that has to make room, with its turn in `turn`."""
         if seat in self._counted:
             return None
-        limit = self._settings.max_sessions
+        limit, evicted = self._settings.max_sessions, None
         everyone = f"one of the {limit} busy sessions (the `max_sessions` setting)"
-        async with self._at_most(patience, everyone), self._entrance:
-            evicted = None
-            while len(self._counted) >= limit and not evicted:
-                idle = [other for other in self._counted if not other.waiting]
-                if evicted := min(
-                    idle, key=lambda other: other.session.record.last_used, default=None
-                ):
-                    await held.enter_async_context(self._queued(evicted))
-                    self._counted.remove(evicted)
+        async with at_most(patience, everyone), self._entrance:
+            while len(self._counted) >= limit:
+                if idle := [other for other in self._counted if not other.waiting]:
+                    evicted = min(idle, key=lambda other: other.session.record.last_used)
+                    await turn.enter_async_context(evicted.queued())
+                    del self._counted[evicted]
                 else:
                     self._freed.clear()
                     await self._freed.wait()
-            self._counted.add(seat)
-            return evicted
+            self._counted[seat] = None
+        return evicted
 
     async def _work(
-        self, seat: Seat, work: Work[T], stop: Stop, evicted: Seat | None, held: AsyncExitStack
+        self, session: Session, work: Work[T], evicted: Seat | None, its_turn: AsyncExitStack
     ) -> T:
         if evicted:
-            limit = (
-                f"the limit of {self._settings.max_sessions} sessions (the `max_sessions` setting)"
-            )
-            cause = f"the session was evicted to stay within {limit}"
-            async with held:
-                await self._unless_locked(evicted, lambda other: other.session.end(cause))
-        session = seat.session
-        session.record.turn = secrets.token_hex(4)
+            async with its_turn:
+                await evicted.unless_locked(self._evict)
         try:
-            with self._stoppable_from_outside(seat, stop):
-                return await work(session)
+            return await work(session)
         finally:
             session.record.last_used = self._last_used = time.time()
             # After a moment, so that the result is on its way first.
             asyncio.get_running_loop().call_later(0.001, self.launcher.prepare_spare)
             if session.is_one_off:
-                await self._close(seat)
+                await session.close()
 
-    @contextmanager
-    def _stoppable_from_outside(self, seat: Seat, stop: Stop) -> Iterator[None]:
-        if not seat.is_named:
-            yield
-            return
-        flag, later = (
-            self._records.path(*seat.key).with_suffix(".stop"),
-            asyncio.get_running_loop().call_later,
-        )
-        flag.unlink(missing_ok=True)
+    async def _evict(self, session: Session) -> None:
+        if session.kernel:  # Otherwise another process has taken it over, and counts it.
+            await session.end(
+                "the session was evicted to stay within the limit of "
+                f"{self._settings.max_sessions} sessions (the `max_sessions` setting)"
+            )
 
-        timer: asyncio.TimerHandle
-
-        def look() -> None:
-            nonlocal timer
-            if flag.exists():
-                flag.unlink(missing_ok=True)
-                stop.set()
-            timer = later(STOP_POLL_SECONDS, look)
-
-        timer = later(STOP_POLL_SECONDS, look)
-        try:
-            yield
-        finally:
-            timer.cancel()
-
-    async def _tend(self, seat: Seat) -> None:
-        session = seat.session
-        if _is_forgotten(session.record):
-            await self._close(seat)
-        elif session.record.is_expired:
+    async def _tend(self, session: Session) -> None:
+        record, kernel = session.record, session.kernel
+        if record.is_forgotten:
+            await session.close()
+        elif record.gateway != self._backend.key:
+            return  # Only a process with that gateway's settings can end its kernel.
+        elif record.is_expired:
             await session.end(session.idle_cause())
-        elif session.kernel and session.kernel.connection.death:
-            await session.reconnect()
-
-    async def _close(self, seat: Seat) -> None:
-        await seat.session.end()
-        seat.session.record = Record(name=seat.key[0], cwd=seat.key[1])
-        seat.is_closed = True
+        elif kernel and kernel.connection.death:
+            await session.tend_death()
+        elif kernel and kernel.connection.is_closed:
+            # A gateway that does not answer may be back, with this kernel, by the next call.
+            gateway = await self._backend.health()
+            if gateway and not await gateway.state_of(kernel.id):
+                await session.end(GATEWAY_GONE)
 
     def _tidy(self, seat: Seat) -> None:
         self._freed.set()
         if seat.waiting or seat.session.kernel:
             return
-        self._counted.discard(seat)
-        del self._seats[seat.key]
-        record = seat.session.record
-        if not seat.is_named and (record.notices or record.calls):
+        self._counted.pop(seat, None)
+        if self._seats.pop(seat.key, None) and not (seat.file or seat.session.record.is_blank):
             self._seats[seat.key] = seat  # Its record is nowhere else. Now it is the newest.
             if len(self._seats) > MAX_REMEMBERED + self._settings.max_sessions:
                 unused = (s for s in self._seats.values() if not (s.waiting or s.session.kernel))
                 del self._seats[next(unused).key]
 
-    async def _release_idle(self) -> bool:
-        cause = "the session was released when there were too many open files"
-        await self.end_idle(cause, [seat.session.record for seat in self._counted])
-        return True
-
-    async def _restart_gateway(self) -> bool:
-        backend = self.launcher.backend
-        if self._settings.backend == "external" or any(r.running for r in self.records()):
+    async def _may_restart_gateway(self) -> bool:
+        """Only one that we started, and only while no process has a cell running on it."""
+        if self._settings.backend == "external":
             return False
-        with suppress(OutOfDescriptors):
-            if (gateway := await backend.health()) and gateway.about.get("is_busy"):
-                return False  # With another process's unnamed session.
-        await backend.shutdown()
-        return True
-
-    @asynccontextmanager
-    async def _at_most(self, seconds: float, awaited: str) -> AsyncIterator[None]:
-        try:
-            async with asyncio.timeout(seconds):
-                yield
-        except TimeoutError:
-            raise Busy(f"Nothing ran: the call waited {seconds:g} seconds for {awaited}.") from None
-
-
-def _is_forgotten(record: Record) -> bool:
-    return time.time() > record.last_used + REMEMBERED_SECONDS
+        if any(r.running and r.gateway == self._backend.key for r in self.records()):
+            return False
+        gateway = await self._backend.health()
+        return not (gateway and await gateway.is_busy())

@@ -12,11 +12,14 @@ from pydantic import BaseModel, Field, ValidationError
 
 from cellblock.errors import StorageError
 from cellblock.models.calls import State
+from cellblock.output.sanitiser import sanitise
 from cellblock.settings import Settings
 from cellblock.storage import private_folder
 
 FORMAT = 1
 MAX_PENDING = 10
+# A session without a kernel is remembered this long, so that its next call hears why.
+REMEMBERED_SECONDS = 30 * 86400
 
 
 class Record(BaseModel):
@@ -47,8 +50,17 @@ class Record(BaseModel):
     def is_expired(self) -> bool:
         return time.time() > self.last_used + self.idle_timeout
 
+    @property
+    def is_forgotten(self) -> bool:
+        return time.time() > self.last_used + max(REMEMBERED_SECONDS, self.idle_timeout)
+
+    @property
+    def is_blank(self) -> bool:
+        return not (self.kernel or self.calls or self.notices)
+
     def tell(self, notice: str, state: State = "kept") -> None:
-        self.notices = [*self.notices, notice][-MAX_PENDING:]
+        """A notice may quote sandboxed code."""
+        self.notices = [*dict.fromkeys([*self.notices, sanitise(notice)])][-MAX_PENDING:]
         if state != "kept" and self.state != "lost":
             self.state = state
 

@@ -7,7 +7,7 @@ from datetime import UTC, datetime
 from typing import Protocol, TypeVar
 
 from cellblock.audit import AuditLog
-from cellblock.errors import CellblockError, Conflict, InvalidRequest, NotFound
+from cellblock.errors import CellblockError, InvalidRequest, NotFound
 from cellblock.gateway import Backend
 from cellblock.kernel.stop import Stop
 from cellblock.models.artifacts import Artifact
@@ -16,13 +16,14 @@ from cellblock.models.calls import State
 from cellblock.models.sessions import CheckpointRequest, SessionInfo, SessionList, SessionRef
 from cellblock.output.sanitiser import sanitise
 from cellblock.output.store import Store
-from cellblock.sessions import outbox
+from cellblock.sessions import checkpoints, outbox
 from cellblock.sessions.launcher import Launcher, outbox_of
-from cellblock.sessions.pool import Pool, Work
+from cellblock.sessions.pool import Pool
 from cellblock.sessions.session import GATEWAY_GONE, Session
 
 Outcome_co = TypeVar("Outcome_co", covariant=True)
 T = TypeVar("T")
+Change = Callable[[Pool, Session, str], Awaitable[None]]
 
 
 class Job(Protocol[Outcome_co]):
@@ -60,10 +61,9 @@ class Sessions:
             name = None
 
         async def work(session: Session) -> T:
-            await self._pool.prepare(session, env, reset)
-            record, gateway = session.record, self.backend.gateway
-            assert session.kernel and gateway
-            folder, label = outbox_of(session.kernel, record), {"session": record.name, "cwd": cwd}
+            kernel = await self._pool.prepare(session, env, reset)
+            record, gateway = session.record, kernel.gateway
+            folder, label = outbox_of(kernel, record), {"session": record.name, "cwd": cwd}
             self._audit.require(
                 "call", **label, contained=gateway.is_ours, code=code, env_names=list(record.env)
             )
@@ -105,6 +105,27 @@ class Sessions:
         ]
         return SessionList(sessions=sorted(infos, key=lambda info: (info.name, info.cwd)))
 
+    async def live(self) -> SessionList:
+        """The sessions whose kernels the gateway has. This starts nothing."""
+        known = [r for r in self._pool.records() if r.gateway == self.backend.key]
+        if not known or not (gateway := await self.backend.health()):
+            return SessionList(sessions=[])
+        states = await asyncio.gather(*(gateway.state_of(str(r.kernel)) for r in known))
+        infos = [
+            SessionInfo(
+                name=record.name,
+                cwd=record.cwd,
+                busy=record.running,
+                calls=record.calls,
+                started=datetime.fromtimestamp(record.started, UTC),
+                last_used=datetime.fromtimestamp(record.last_used, UTC),
+                checkpoints=record.checkpoints,
+            )
+            for record, state in zip(known, states, strict=True)
+            if state and (record.running or not record.is_expired)
+        ]
+        return SessionList(sessions=sorted(infos, key=lambda info: (info.name, info.cwd)))
+
     def interrupt(self, ref: SessionRef) -> Done:
         stopped = [cwd for cwd in self._cwds(ref) if self._pool.interrupt(ref.session, cwd)]
         return Done(
@@ -119,40 +140,15 @@ class Sessions:
         return Done(text=f"Closed session {ref.session}.")
 
     async def checkpoint(self, request: CheckpointRequest) -> Done:
-        news = await self._change(
-            request, "checkpoint", lambda session: session.checkpoint(request.name)
-        )
+        news = await self._change(request, "checkpoint", checkpoints.take)
         return Done(text=f"Took checkpoint {request.name}.{news}")
 
     async def restore(self, request: CheckpointRequest) -> Done:
-        await self._change(request, "restore", lambda session: session.restore(request.name))
+        await self._change(request, "restore", checkpoints.restore)
         return Done(text=f"Restored checkpoint {request.name}. Files were not rolled back.")
 
     async def fork(self, request: CheckpointRequest) -> Done:
-        def require_unused(is_used: object) -> None:
-            if is_used:
-                raise Conflict(
-                    f"There is already a session {request.name!r}. Close it, or use another name."
-                )
-
-        async def fork(origin: Session) -> None:
-            kernel = await origin.fork()
-
-            async def settle(session: Session) -> None:
-                require_unused(session.record.kernel)
-                session.record.env, session.record.calls = origin.record.env, origin.record.calls
-                session.record.take_news()
-                await self._pool.launcher.enter_fork(session.adopt(kernel), session.record)
-
-            try:
-                await self._pool.serve(request.name, origin.record.cwd, settle, Stop(), patience=1)
-            except CellblockError:
-                await kernel.end()
-                raise
-
-        live = [record for record in self._pool.records(request.name) if not record.is_expired]
-        require_unused(live or request.name == request.session)
-        news = await self._change(request, "fork", fork)
+        news = await self._change(request, "fork", checkpoints.fork)
         return Done(text=f"Forked session {request.session} as {request.name}.{news}")
 
     async def warm_up(self) -> None:
@@ -169,14 +165,14 @@ class Sessions:
         await asyncio.wait(self._chores)
         await self._pool.close()
 
-    async def _change(self, request: CheckpointRequest, event: str, work: Work[None]) -> str:
+    async def _change(self, request: CheckpointRequest, event: str, change: Change) -> str:
         """Returns what the next result will say of lost state, since that bears on this too."""
 
         async def audited(session: Session) -> str:
             self._audit.require(event, session=request.session, name=request.name)
             if request.env and not session.record.kernel:
                 session.record.env = request.env
-            await work(session)
+            await change(self._pool, session, request.name)
             return "".join(f"\n{notice}" for notice in session.record.notices)
 
         if self._settings.kernel_mode == "per-call":

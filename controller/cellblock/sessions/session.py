@@ -7,11 +7,10 @@ import time
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager, suppress
 
-from cellblock.errors import Conflict, GatewayError, InvalidRequest, NotFound
-from cellblock.kernel.execution import Execution
+from cellblock.errors import Conflict, GatewayError
+from cellblock.kernel.execution import UNEXPLAINED, Execution
 from cellblock.kernel.kernel import Kernel, OnOutput
 from cellblock.kernel.stop import Stop
-from cellblock.output.sanitiser import sanitise
 from cellblock.sessions.launcher import Launcher, lease_of
 from cellblock.sessions.records import Record
 
@@ -49,8 +48,9 @@ class Session:
         if record.deaths > 1:
             raise Conflict(f"{TOO_MANY_RESTARTS}. Use reset to start it again.")
         record.idle_timeout = self._settings.idle_timeout
-        if not self.kernel:
+        if reset or not self.kernel:
             record.started = time.time()
+        if not self.kernel:
             return self.adopt(await self._launcher.start(record))
         if reset:
             await self._launcher.restart(self.kernel, record)
@@ -76,7 +76,7 @@ class Session:
         ):
             return
         if kernel and kernel.connection.death:
-            await self._recover(f"the kernel died between calls: {kernel.connection.death}")
+            await self.tend_death()
             return
         was_running = record.running
         if await self._reattach() and was_running:
@@ -84,6 +84,11 @@ class Session:
                 "The previous call was cut off with its controller. Its cell has been stopped, "
                 "and may have run in part."
             )
+
+    async def tend_death(self) -> None:
+        """See to a kernel that died between calls. This starts no gateway."""
+        if self.kernel and (death := self.kernel.connection.death):
+            await self._recover(f"the kernel died between calls: {death}")
 
     async def run(
         self,
@@ -110,47 +115,17 @@ class Session:
             kernel = self.kernel or await self.prepare()
             record.running = True
             self.save()
-            execution = await kernel.run(code, stop, on_output, history=history, terms=terms)
+            try:
+                execution = await kernel.run(code, stop, on_output, history=history, terms=terms)
+            except Exception:  # The output could not be taken, and the cell may still be running.
+                await self._settle(Execution(disconnected=True), "during this cell")
+                raise
             # Our gateway delivers all that a kernel said before it tells of its death.
             never_ran = kernel.gateway.is_ours and execution.death and not execution.started
             await self._settle(execution, "between calls" if never_ran else "during this cell")
             if not (never_ran and may_retry and not stop.reason and record.deaths < 2):
                 break
         return execution
-
-    async def checkpoint(self, name: str) -> None:
-        kernel = await self._forkable()
-        if name in self.record.checkpoints:
-            raise Conflict(f"This session already has a checkpoint {name!r}. Choose another name.")
-        if len(self.record.checkpoints) >= self._settings.max_checkpoints:
-            raise Conflict(
-                f"This session already has {len(self.record.checkpoints)} checkpoints, which is "
-                "the limit (the `max_checkpoints` setting)."
-            )
-        try:
-            await kernel.act("checkpoint", name)
-        except Conflict as refusal:
-            raise Conflict(sanitise(f"No checkpoint was taken: {refusal}.")) from None
-        self.record.checkpoints = [*self.record.checkpoints, name]
-
-    async def restore(self, name: str) -> None:
-        await self.reconnect()
-        if not self.kernel or name not in self.record.checkpoints:
-            self._require_checkpoints()
-            known = ", ".join(self.record.checkpoints) or "none"
-            raise NotFound(f"This session has no checkpoint {name!r}. It has: {known}.")
-        try:
-            await self.kernel.replace_process("restore", name)
-        except Conflict as refusal:
-            raise Conflict(sanitise(f"Checkpoint {name!r} was not restored: {refusal}.")) from None
-        self.record.deaths = 0
-        self.record.take_news()
-
-    async def fork(self) -> Kernel:
-        try:
-            return await (await self._forkable()).fork()
-        except Conflict as refusal:
-            raise Conflict(sanitise(f"The session was not forked: {refusal}.")) from None
 
     async def end(self, cause: str | None = None) -> None:
         """End the kernel. Without a cause, it is what the caller asked for."""
@@ -162,7 +137,12 @@ class Session:
         await self._launcher.end(record, kernel)
         record.kernel, record.running, record.checkpoints, record.collected = None, False, [], {}
         if cause:
-            record.tell(sanitise(f"Earlier variables are lost: {cause}."), "lost")
+            record.tell(f"Earlier variables are lost: {cause}.", "lost")
+
+    async def close(self) -> None:
+        """End the kernel, and forget that there was one."""
+        await self.end()
+        self.record = Record(name=self.record.name, cwd=self.record.cwd)
 
     @contextmanager
     def before_ending(self, action: Callable[[], Awaitable[None]]) -> Iterator[None]:
@@ -180,18 +160,6 @@ class Session:
     def idle_cause(self) -> str:
         seconds = f"{self.record.idle_timeout:g} seconds"
         return f"the session was idle for more than {seconds} (the `idle_timeout` setting)"
-
-    async def _forkable(self) -> Kernel:
-        await self._launcher.backend.acquire()
-        self._require_checkpoints()
-        return await self.prepare()
-
-    def _require_checkpoints(self) -> None:
-        gateway = self._launcher.backend.gateway
-        if gateway and "checkpoints" not in gateway.about.get("capabilities", ()):
-            raise InvalidRequest(
-                "This gateway is a stock one, which has no checkpoints. Use the docker backend."
-            )
 
     async def _settle(self, execution: Execution, when: str) -> None:
         record = self.record
@@ -215,12 +183,13 @@ class Session:
         """True if the kernel is still there, with its variables."""
         record = self.record
         self.disconnect()
-        if record.kernel and record.gateway == self._launcher.backend.key:
-            self.kernel = await self._launcher.attach(record.kernel)
-        if not (kernel := self.kernel):
-            await self.end(
-                self.idle_cause() if record.is_expired and not record.running else GATEWAY_GONE
-            )
+        if record.gateway != self._launcher.backend.key:
+            await self.end("the session was started on another gateway, with other settings")
+            return False
+        kernel = self.kernel = await self._launcher.attach(str(record.kernel))
+        if not kernel:
+            was_idle = record.is_expired and not record.running
+            await self.end(self.idle_cause() if was_idle else GATEWAY_GONE)
             return False
         is_busy = kernel.model.get("execution_state") == "busy"
         if kernel.connection.is_usable and (
@@ -236,7 +205,7 @@ class Session:
                 await self.end(GATEWAY_GONE)
                 return False
             if not kernel.gateway.is_ours and probe.sender != record.sender:
-                kernel.connection.death = "this gateway does not say why"
+                kernel.connection.death = UNEXPLAINED
         if kernel.connection.death:
             await self._recover(f"the kernel died: {kernel.connection.death}")
             return False
@@ -257,9 +226,7 @@ class Session:
                 pass
             else:
                 back_to = f"Variables were restored to how they stood after {label}"
-                record.tell(
-                    sanitise(f"{back_to}, since {cause}. Files were not rolled back."), "restored"
-                )
+                record.tell(f"{back_to}, since {cause}. Files were not rolled back.", "restored")
                 return
         record.deaths += counts
         if kernel and record.checkpoints:
@@ -267,8 +234,7 @@ class Session:
                 await self._launcher.restart(kernel, record)
                 kept = ", ".join(record.checkpoints)
                 record.tell(
-                    sanitise(f"Earlier variables are lost: {cause}. Checkpoints remain: {kept}."),
-                    "lost",
+                    f"Earlier variables are lost: {cause}. Checkpoints remain: {kept}.", "lost"
                 )
                 return
         await self.end(cause)
