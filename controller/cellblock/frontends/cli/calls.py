@@ -1,0 +1,137 @@
+"""Makes a call and shows it: live in a terminal, as plain streams, or as JSON."""
+
+import asyncio
+import hashlib
+import os
+import re
+import time
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from cellblock.errors import InvalidRequest
+from cellblock.frontends.cli import streams
+from cellblock.frontends.cli.client import Client, show
+from cellblock.frontends.cli.options import given
+from cellblock.frontends.cli.streams import STDERR, STDOUT
+from cellblock.models.calls import MAX_CODE_CHARS, Chunk, Image, Progress, Result
+from cellblock.models.operations import BASH, EXECUTE, Operation
+from cellblock.settings import Settings
+from cellblock.storage import private_folder, replace_file
+
+RUN_LINES = 10
+
+
+def gather(code: list[str], files: list[str], titles: list[str]) -> list[dict[str, Any]]:
+    """A cell for each file, and then one for each argument."""
+    if [*files, *code].count("-") > 1:
+        raise InvalidRequest("Standard input can be read only once, so give `-` only once.")
+    cells = [
+        {"code": streams.read(path, MAX_CODE_CHARS), "title": streams.one_line(path)[-200:]}
+        for path in files
+    ]
+    cells += [{"code": streams.read("-", MAX_CODE_CHARS) if c == "-" else c} for c in code]
+    if not cells and not os.isatty(streams.STDIN) and (piped := streams.read("-", MAX_CODE_CHARS)):
+        cells.append({"code": piped})
+    if not cells:
+        raise InvalidRequest("There is nothing to run. Give CODE, --file or standard input.")
+    if len(titles) > len(cells):
+        raise InvalidRequest(f"There are more titles ({len(titles)}) than cells ({len(cells)}).")
+    for cell, title in zip(cells, titles, strict=False):
+        cell["title"] = title
+    return cells
+
+
+async def call(
+    client: Client,
+    cells: list[dict[str, Any]],
+    *,
+    bash: bool,
+    expand: bool,
+    images: str | None,
+    session: str | None,
+    **where: Any,
+) -> Result:
+    if bash and len(cells) > 1:
+        raise InvalidRequest("--bash takes one command. Put it in quotes.")
+    operation: Operation[Any, Result] = BASH if bash else EXECUTE
+    what: dict[str, Any] = {"command": cells[0]["code"]} if bash else {"cells": cells}
+    album = Album(client.settings, images)
+    async with client.session(session) as name:
+        request = operation.request.of(session=name, **what, **where)
+        if given.as_json:
+            result = await client.follow(operation, request, _ignore)
+            show(result)
+            streams.note("\n".join(map(album.save, result.images if images else ())))
+        elif os.isatty(STDOUT):
+            from cellblock.frontends.cli.live import Block, CallView
+
+            language = "bash" if bash else "python"
+            blocks = [Block(RUN_LINES, expand, language=language, **cell) for cell in cells]
+            with CallView(blocks, album) as view:
+                result = view.result = await client.follow(operation, request, view.take)
+        else:
+            plain = Plain()
+            result = await client.follow(operation, request, plain.take)
+            plain.finish([*map(album.save, result.images), *notices(result)])
+    return result
+
+
+async def _ignore(_: Progress) -> None:
+    pass
+
+
+class Plain:
+    """All of the output as it comes, each stream to its own descriptor."""
+
+    def __init__(self) -> None:
+        self._is_mid_line = False
+
+    async def take(self, event: Progress) -> None:
+        if isinstance(event, Chunk):
+            descriptor = STDERR if event.stream in ("stderr", "error") else STDOUT
+            self._is_mid_line = not event.text.endswith("\n")
+            # A slow reader must not hold up the loop, which keeps the deadline and hears signals.
+            await asyncio.to_thread(streams.write, descriptor, event.text.encode())
+
+    def finish(self, lines: list[str]) -> None:
+        if lines:
+            streams.note("\n" * self._is_mid_line + "\n".join(lines))
+
+
+def notices(result: Result) -> list[str]:
+    """A result's text is a tail, and a notice says which. What a command shows is not that tail."""
+    tail = r"^Showing lines \S+ of (\d+) \(the last \d+ of (\d+) bytes\)"
+    return [re.sub(tail, r"The output has \1 lines (\2 bytes)", text) for text in result.notices]
+
+
+class Album:
+    """Where images are saved. Each is named for its content, so none replaces another."""
+
+    def __init__(self, settings: Settings, folder: str | None) -> None:
+        self._settings, self._is_ours = settings, folder is None
+        self._folder = settings.home / "images" if folder is None else Path(folder)
+        try:
+            if folder is not None:
+                self._folder.mkdir(parents=True, exist_ok=True)
+        except OSError as error:
+            raise InvalidRequest(f"Cannot save images in {folder}: {error.strerror}.") from None
+
+    def save(self, image: Image) -> str:
+        """Says where the image is, or why it is not."""
+        name = f"{hashlib.sha256(image.data).hexdigest()[:12]}.{image.mime.removeprefix('image/')}"
+        try:
+            if self._is_ours:
+                private_folder(self._settings.home)
+                self._prune(private_folder(self._folder))
+            replace_file(self._folder / name, image.data, 0o644)
+        except OSError as error:
+            return f"An image could not be saved in {self._folder}: {error.strerror}."
+        return f"Image saved as {self._folder / name}"
+
+    def _prune(self, folder: Path) -> None:
+        oldest = time.time() - self._settings.artifact_days * 86400
+        for path in folder.iterdir():
+            with suppress(OSError):
+                if path.stat().st_mtime < oldest:
+                    path.unlink()

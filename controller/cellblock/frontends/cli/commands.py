@@ -1,0 +1,154 @@
+"""The top level of the command line."""
+
+import json
+import os
+from typing import Annotated
+
+import typer
+from typer import Argument, Context, Option
+
+from cellblock.errors import InvalidRequest
+from cellblock.frontends.cli import artifacts, gateways, notebooks, sessions, streams
+from cellblock.frontends.cli.options import (
+    Cwd,
+    Env,
+    Expand,
+    Images,
+    Session,
+    Timeout,
+    Workspace,
+    command,
+    enter,
+    given,
+    group,
+    variables,
+)
+from cellblock.frontends.cli.streams import Exit
+
+app = group("cellblock", "Run Python in a locked-down container, with state kept between calls.")
+for part in notebooks.app, sessions.app, artifacts.app, gateways.app, gateways.image:
+    app.add_typer(part)
+
+
+@app.callback(invoke_without_command=True)
+def top(
+    context: Context,
+    workspace: Workspace = None,
+    version: Annotated[bool, Option("--version", help="Print the version and exit.")] = False,
+) -> None:
+    if version:
+        from importlib import metadata
+
+        streams.out(f"cellblock {metadata.version('cellblock')}")
+        raise typer.Exit
+    enter(context, workspace)
+
+
+@command(app)
+def run(
+    code: Annotated[
+        list[str] | None, Argument(metavar="CODE", help="A cell each; - is standard input.")
+    ] = None,
+    file: Annotated[
+        list[str] | None,
+        Option("--file", "-f", metavar="FILE", help="A cell that runs before CODE; repeatable."),
+    ] = None,
+    title: Annotated[
+        list[str] | None, Option(metavar="TEXT", help="The cells' titles, in order; repeatable.")
+    ] = None,
+    bash: Annotated[bool, Option("--bash", help="Run one shell command instead.")] = False,
+    session: Session = None,
+    reset: Annotated[bool, Option("--reset", help="Start with a new kernel.")] = False,
+    cwd: Cwd = None,
+    env: Env = None,
+    timeout: Timeout = None,
+    expand: Expand = False,
+    images: Images = None,
+) -> int:
+    """Run cells of Python in the sandbox."""
+    from cellblock.frontends.cli.calls import call, gather
+    from cellblock.frontends.cli.client import Client
+
+    cells = gather(code or [], file or [], title or [])
+    where = {"reset": reset, "cwd": cwd, "env": variables(env), "timeout": timeout}
+    client = Client(given.settings())
+    work = call(client, cells, bash=bash, expand=expand, images=images, session=session, **where)
+    return Exit.after(client.drive(work).status)
+
+
+@command(app, has_json=False)
+def repl(
+    session: Session = None,
+    cwd: Cwd = None,
+    env: Env = None,
+    timeout: Timeout = None,
+    expand: Expand = False,
+    images: Images = None,
+) -> int:
+    """Type cells at a prompt."""
+    if not (os.isatty(streams.STDIN) and os.isatty(streams.STDOUT)):
+        raise InvalidRequest("The REPL needs a terminal. For a pipe, use `cellblock run -`.")
+    from cellblock.frontends.cli.client import Client
+    from cellblock.frontends.cli.repl import DEFAULTS, converse
+
+    where = {"cwd": cwd, "env": variables(env), "timeout": timeout}
+    client = Client(given.settings(DEFAULTS))
+    client.drive(converse(client, session, expand, images, **where))
+    return Exit.CANCELLED if client.is_told_to_end else Exit.OK
+
+
+@command(app, has_json=False)
+def serve(
+    host: Annotated[str, Option(metavar="ADDRESS", help="Where to listen.")] = "127.0.0.1",
+    port: Annotated[int, Option(min=0, max=65535, metavar="NUMBER")] = 8750,
+) -> None:
+    """Serve the HTTP API, and MCP at /mcp."""
+    settings = given.settings()
+    from cellblock.frontends import http
+
+    http.serve(settings, host, port)
+
+
+@command(app, has_json=False)
+def mcp(
+    print_config: Annotated[
+        bool, Option("--print-config", help="Print what to paste into an MCP client, and exit.")
+    ] = False,
+) -> None:
+    """Serve MCP on standard input and output."""
+    from cellblock.frontends.mcp import DEFAULTS, client_config, serve_stdio
+
+    settings = given.settings(DEFAULTS)
+    if print_config:
+        streams.out(json.dumps(client_config(settings), indent=2))
+    else:
+        serve_stdio(settings)
+
+
+@command(app)
+def token() -> None:
+    """Print the HTTP server's token."""
+    from cellblock.frontends.token import server_token
+
+    secret = server_token(given.settings())
+    streams.out(json.dumps({"token": secret}) if given.as_json else secret)
+
+
+@command(app)
+def doctor() -> int:
+    """Check the installation, and say how to fix what is wrong."""
+    import uvloop
+
+    from cellblock import audit
+    from cellblock.frontends.cli.client import show
+    from cellblock.frontends.cli.terminal import show_checks, working
+    from cellblock.frontends.doctor import examine
+
+    audit.front_door.set("cli")
+    with working("Checking"):
+        report = uvloop.run(examine(given.settings()))
+    if given.as_json:
+        show(report)
+    else:
+        show_checks([(c.status, c.name, c.detail, c.fix) for c in report.checks])
+    return Exit.OK if report.ok else Exit.FAILED

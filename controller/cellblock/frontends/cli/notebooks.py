@@ -1,0 +1,183 @@
+"""`cellblock notebook`."""
+
+import os
+from typing import TYPE_CHECKING, Annotated, Any, Literal
+
+from typer import Argument, Option
+
+from cellblock.errors import InvalidRequest
+from cellblock.frontends.cli import streams
+from cellblock.frontends.cli.options import (
+    Cwd,
+    Env,
+    Expand,
+    Session,
+    command,
+    given,
+    group,
+    perform,
+    variables,
+)
+
+if TYPE_CHECKING:
+    from cellblock.models.calls import Progress
+
+app = group("notebook", "Read, edit and run .ipynb files in the workspace.")
+
+Path = Annotated[str, Argument(metavar="PATH", help="Relative to the workspace, or to --cwd.")]
+Index = Annotated[int | None, Option("--index", metavar="N", help="The cell's place, from 0.")]
+Id = Annotated[str | None, Option("--id", metavar="ID", help="The cell's id.")]
+Content = Annotated[str | None, Option(metavar="TEXT", help="The source; - is standard input.")]
+File = Annotated[str | None, Option("--file", "-f", metavar="FILE", help="The source's file.")]
+Revision = Annotated[
+    str | None, Option(metavar="REVISION", help="Refuse if the file has changed since.")
+]
+
+
+@command(app)
+def create(path: Path, cwd: Cwd = None) -> None:
+    """Make an empty notebook."""
+    perform("CREATE_NOTEBOOK", path=path, cwd=cwd)
+
+
+@command(app)
+def read(
+    path: Path,
+    index: Index = None,
+    id: Id = None,
+    count: Annotated[int | None, Option(metavar="N", help="How many cells to show.")] = None,
+    outline: Annotated[bool, Option("--outline", help="One line a cell.")] = False,
+    cwd: Cwd = None,
+) -> None:
+    """Print an outline, or whole cells with their outputs."""
+    from cellblock.frontends.cli.client import ask, show
+    from cellblock.models.operations import READ_NOTEBOOK
+
+    which = {"cell_index": index, "cell_id": id, "count": count, "outline": outline or None}
+    view = ask(READ_NOTEBOOK, path=path, cwd=cwd, **which)
+    text = view.text
+    if view.next_index is not None:  # Its last line names the fields of a request, not our flags.
+        text, _, last = text.rpartition("\n")
+        text += "\n" + last.replace("cell_index=", "--index ").replace("outline=true", "--outline")
+    show(view, text)
+
+
+@command(app)
+def edit(
+    path: Path,
+    index: Index = None,
+    id: Id = None,
+    content: Content = None,
+    file: File = None,
+    if_revision: Revision = None,
+    cwd: Cwd = None,
+    expand: Expand = False,
+) -> None:
+    """Replace a cell's source."""
+    _change("edit", path, index, id, if_revision, cwd, expand, content=_source(content, file))
+
+
+@command(app)
+def insert(
+    path: Path,
+    index: Index = None,
+    id: Annotated[str | None, Option("--id", metavar="ID", help="Insert after this cell.")] = None,
+    content: Content = None,
+    file: File = None,
+    type: Annotated[Literal["code", "markdown", "raw"], Option(help="The cell's type.")] = "code",
+    if_revision: Revision = None,
+    cwd: Cwd = None,
+    expand: Expand = False,
+) -> None:
+    """Insert a cell."""
+    source = _source(content, file)
+    _change("insert", path, index, id, if_revision, cwd, expand, content=source, cell_type=type)
+
+
+@command(app)
+def delete(
+    path: Path,
+    index: Index = None,
+    id: Id = None,
+    if_revision: Revision = None,
+    cwd: Cwd = None,
+    expand: Expand = False,
+) -> None:
+    """Delete a cell, and print its source."""
+    _change("delete", path, index, id, if_revision, cwd, expand)
+
+
+@command(app)
+def run(
+    path: Path,
+    output: Annotated[
+        str | None, Option("--output", "-o", metavar="PATH", help="Save here, and not in place.")
+    ] = None,
+    session: Session = None,
+    timeout: Annotated[
+        float | None, Option(metavar="SECONDS", help="For each cell, 1 to 600. [default: 30]")
+    ] = None,
+    cwd: Cwd = None,
+    env: Env = None,
+) -> int:
+    """Run the code cells in the sandbox, and save their outputs."""
+    from contextlib import ExitStack
+
+    from cellblock.frontends.cli.client import Client, show
+    from cellblock.models.operations import RUN_NOTEBOOK
+
+    request = RUN_NOTEBOOK.request.of(
+        path=path, output=output, session=session, timeout=timeout, cwd=cwd, env=variables(env)
+    )
+    client, status = Client(given.settings()), None
+
+    async def on_progress(event: "Progress") -> None:
+        if status:
+            status(f"Running cell {event.cell} of {path}")
+
+    with ExitStack() as shown:
+        if os.isatty(streams.STDERR):
+            from cellblock.frontends.cli.terminal import working
+
+            status = shown.enter_context(working(f"Starting {path}"))
+        ran = client.drive(client.follow(RUN_NOTEBOOK, request, on_progress))
+    summary, _, rest = ran.text.partition("\n")
+    show(ran, summary)
+    if not given.as_json:
+        streams.note(rest)
+    return streams.Exit.after(ran.status)
+
+
+def _source(content: str | None, file: str | None) -> str | None:
+    from cellblock.models.notebooks import MAX_SOURCE_CHARS
+
+    if (content is None) == (file is None):
+        raise InvalidRequest("Give the cell's source with either --content or --file.")
+    if file is not None or content == "-":
+        return streams.read("-" if file is None else file, MAX_SOURCE_CHARS)
+    return content
+
+
+def _change(
+    action: str,
+    path: str,
+    index: int | None,
+    id: str | None,
+    if_revision: str | None,
+    cwd: str | None,
+    expand: bool,
+    **cell: Any,
+) -> None:
+    from cellblock.frontends.cli.client import ask, show
+    from cellblock.models.operations import EDIT_NOTEBOOK
+
+    if index is None and id is None:
+        raise InvalidRequest("Say which cell, with --index or --id.")
+    which = {"cell_index": index, "cell_id": id, "if_revision": if_revision}
+    edited = ask(EDIT_NOTEBOOK, action=action, path=path, cwd=cwd, **which, **cell)
+    if os.isatty(streams.STDOUT) and not given.as_json:
+        from cellblock.frontends.cli.terminal import show_edit
+
+        show_edit(edited, expand)
+    else:
+        show(edited, f"{edited.text}\n{edited.cell_source}" if action == "delete" else None)

@@ -1,0 +1,63 @@
+"""`cellblock session`."""
+
+from typing import Annotated
+
+from typer import Argument
+
+from cellblock.frontends.cli.options import Cwd, SessionName, command, group, perform
+from cellblock.frontends.cli.streams import table
+
+app = group("session", "List, stop, checkpoint and fork sessions.")
+
+Name = Annotated[str, Argument(metavar="NAME")]
+
+
+@command(app, "list")
+def list_() -> None:
+    """List the live sessions."""
+    from cellblock.frontends.cli.client import ask, show
+    from cellblock.models.operations import LIST_SESSIONS
+
+    listing = ask(LIST_SESSIONS)
+    rows = [
+        (
+            each.name,
+            each.cwd,
+            "busy" if each.busy else "idle",
+            each.calls,
+            f"{each.last_used.astimezone():%H:%M:%S}",
+            ", ".join(each.checkpoints),
+        )
+        for each in listing.sessions
+    ]
+    show(listing, table(("SESSION", "CWD", "STATE", "CALLS", "USED", "CHECKPOINTS"), *rows))
+
+
+@command(app)
+def interrupt(session: SessionName, cwd: Cwd = None) -> None:
+    """Stop the cell that a session is running."""
+    perform("INTERRUPT", session=session, cwd=cwd)
+
+
+@command(app)
+def close(session: SessionName, cwd: Cwd = None) -> None:
+    """End a session, with its variables and checkpoints."""
+    perform("CLOSE_SESSION", session=session, cwd=cwd)
+
+
+@command(app)
+def checkpoint(session: SessionName, name: Name, cwd: Cwd = None) -> None:
+    """Keep a session's variables as checkpoint NAME."""
+    perform("CHECKPOINT", session=session, name=name, cwd=cwd)
+
+
+@command(app)
+def restore(session: SessionName, name: Name, cwd: Cwd = None) -> None:
+    """Return a session to checkpoint NAME."""
+    perform("RESTORE", session=session, name=name, cwd=cwd)
+
+
+@command(app)
+def fork(session: SessionName, name: Name, cwd: Cwd = None) -> None:
+    """Make a second session, NAME, with the same variables."""
+    perform("FORK", session=session, name=name, cwd=cwd)
