@@ -1,8 +1,10 @@
 """The MCP server. The SDK is slow to import, so that waits until something is served."""
 
+import json
 import os
 import sys
 from contextlib import AbstractAsyncContextManager
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from cellblock.settings import XCSH_VARIABLES, Settings
@@ -44,6 +46,11 @@ def client_config(settings: Settings) -> dict[str, Any]:
         for name in variables
         if os.environ.get(name)
     }
+    if "CELLBLOCK_MOUNTS" in env:
+        parts = [mount.partition(":") for mount in settings.mounts]
+        env["CELLBLOCK_MOUNTS"] = json.dumps(
+            [f"{Path(host).expanduser().absolute()}{colon}{to}" for host, colon, to in parts]
+        )
     server = {
         "command": sys.executable,
         # Without -P, Python would import from the current folder, where sandboxed code may write.
