@@ -183,7 +183,9 @@ async def test_an_image_too_wide_for_a_model_is_left_out_and_the_text_says_so(cl
 
 async def test_the_largest_result_stays_within_a_megabyte(client):
     code = f"{PNG}\nimport sys\nshow(700, 700)\nfor to in sys.stdout, sys.stderr:\n"
-    result = await python(client, code + "    print('é' * 30_000, file=to)\nraise OSError('é' * 30_000)")
+    result = await python(
+        client, code + "    print('é' * 30_000, file=to)\nraise OSError('é' * 30_000)"
+    )
     assert len(json.dumps(result.model_dump(mode="json"))) < 1_000_000
     assert result.content[1].type == "image"
     assert result.structured_content["status"] == "error" and result.structured_content["omitted"]

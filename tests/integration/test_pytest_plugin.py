@@ -7,6 +7,7 @@ import sys
 from pathlib import Path
 
 import pytest
+import yaml
 
 PAGE = (Path(__file__).parents[2] / "docs/ci.md").read_text()
 
@@ -81,3 +82,20 @@ def test_light():
 def test_the_documented_tests_pass(run_pytest, shared):
     source = "\n".join(re.findall(r"```python\n(.*?)```", PAGE, re.S))
     assert "2 passed" in run_pytest(source, **shared)
+
+
+def test_the_documented_workflow_saves_the_image_by_its_tag_and_then_loads_it(image, tmp_path):
+    steps = yaml.safe_load(re.search(r"```yaml\n(.*?)```", PAGE, re.S)[1])["jobs"]["test"]["steps"]
+    naming, caching = [step["run"] for step in steps if "cellblock image" in step.get("run", "")]
+    # A real save and load would move the whole image twice, so only that command is a stand-in.
+    stand_in = 'docker() { echo "$@" >> ~/calls; touch "$3"; }'
+    env = os.environ | {
+        "PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}",
+        "HOME": str(tmp_path),
+        "GITHUB_OUTPUT": str(tmp_path / "output"),
+    }
+    script = "\n".join([stand_in, naming, caching, caching])
+    subprocess.run(["bash", "-ec", script], env=env, check=True)
+    assert (tmp_path / "output").read_text() == f"tag={image}\n"
+    tar = tmp_path / "cellblock-image.tar"
+    assert (tmp_path / "calls").read_text() == f"save --output {tar} {image}\nload --input {tar}\n"

@@ -26,7 +26,9 @@ def test_a_schema_is_valid_plain_and_documented(tool):
     Draft202012Validator.check_schema(schema := tool.schema())
     assert not re.search(r"\$ref|anyOf", json.dumps(schema))
     assert all("type" in argument for argument in schema["properties"].values())
-    arguments = [f"**`{n}`**" if n in schema["required"] else f"`{n}`" for n in schema["properties"]]
+    arguments = [
+        f"**`{n}`**" if n in schema["required"] else f"`{n}`" for n in schema["properties"]
+    ]
     assert f"| `{tool.name}` | {', '.join(arguments)} |" in PAGE
 
 
