@@ -230,7 +230,9 @@ async def test_an_http_client_that_hangs_up_without_a_word_stops_its_code(url, s
                 return await send("tools/call", {"name": name, "arguments": arguments})
 
         def send(method, params):
-            return http.post(url, json=dict(jsonrpc="2.0", id=1, method=method, params=params))
+            return http.post(
+                url, json={"jsonrpc": "2.0", "id": 1, "method": method, "params": params}
+            )
 
         hello = {"capabilities": {}, "clientInfo": {"name": "bare", "version": "1"}}
         opened = await send("initialize", hello | {"protocolVersion": "2025-06-18"})
@@ -254,7 +256,7 @@ def test_a_stdio_server_stops_its_code_and_ends_cleanly_when_its_client_leaves(s
     command, file = [config.command, *config.args], shared["workspace"] / name
     with subprocess.Popen(command, env=os.environ | config.env, text=True, **pipes) as server:
         for number, (method, params) in enumerate(requests.items()):
-            message = dict(jsonrpc="2.0", id=number, method=method, params=params)
+            message = {"jsonrpc": "2.0", "id": number, "method": method, "params": params}
             print(json.dumps(message), file=server.stdin, flush=True)
         pid = eventually(lambda: file.exists() and file.read_text(), 60)
         server.stdin.close() if leave == "close" else server.terminate()
