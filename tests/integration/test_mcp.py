@@ -11,7 +11,7 @@ import shutil
 import socket
 import subprocess
 import sys
-from contextlib import asynccontextmanager, suppress
+from contextlib import ExitStack, asynccontextmanager, suppress
 
 import httpx2
 import mcp
@@ -27,6 +27,11 @@ pytestmark = pytest.mark.anyio
 
 TOKEN = secrets.token_hex(16)
 HEADERS = {"Authorization": f"Bearer {TOKEN}"}
+HELLO = {
+    "protocolVersion": "2025-06-18",
+    "capabilities": {},
+    "clientInfo": {"name": "bare", "version": "1"},
+}
 PNG = """
 import io, numpy, PIL.Image, IPython.display
 def show(width, height):
@@ -234,8 +239,7 @@ async def test_an_http_client_that_hangs_up_without_a_word_stops_its_code(url, s
                 url, json={"jsonrpc": "2.0", "id": 1, "method": method, "params": params}
             )
 
-        hello = {"capabilities": {}, "clientInfo": {"name": "bare", "version": "1"}}
-        opened = await send("initialize", hello | {"protocolVersion": "2025-06-18"})
+        opened = await send("initialize", HELLO)
         http.headers["Mcp-Session-Id"] = opened.headers["Mcp-Session-Id"]
         task, stopped = await start_endless_cell(Bare(), shared["workspace"])
         task.cancel()
@@ -247,9 +251,8 @@ async def test_an_http_client_that_hangs_up_without_a_word_stops_its_code(url, s
 def test_a_stdio_server_stops_its_code_and_ends_cleanly_when_its_client_leaves(shared, box, leave):
     name, config = secrets.token_hex(4), launch(shared)
     code = f"import os, time; write('{name}', str(os.getpid())); time.sleep(500)"
-    hello = {"capabilities": {}, "clientInfo": {"name": "bare", "version": "1"}}
     requests = {
-        "initialize": hello | {"protocolVersion": "2025-06-18"},
+        "initialize": HELLO,
         "tools/call": {"name": "python", "arguments": {"cells": [{"code": code}], "timeout": 600}},
     }
     pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
@@ -262,6 +265,27 @@ def test_a_stdio_server_stops_its_code_and_ends_cleanly_when_its_client_leaves(s
         server.stdin.close() if leave == "close" else server.terminate()
         assert (server.wait(20), server.stderr.read()) == (0, "")
     eventually(lambda: box.run(f"import os; os.path.exists('/proc/{pid}')").value == "False")
+
+
+@pytest.mark.parametrize("pairs", [1, 2], ids=["one socket", "two, as Node gives"])
+def test_stdio_works_over_sockets_and_survives_a_malformed_line(place, pairs):
+    config = launch(place, CELLBLOCK_SKIP_CHECK="1")
+    ours, theirs = zip(*(socket.socketpair() for _ in range(pairs)), strict=True)
+    hello = {"jsonrpc": "2.0", "id": 1, "method": "initialize", "params": HELLO}
+    command, env = [config.command, *config.args], os.environ | config.env
+    with ExitStack() as held:
+        server = held.enter_context(
+            subprocess.Popen(command, env=env, stdin=theirs[0], stdout=theirs[-1])
+        )
+        for our_end, their_end in zip(ours, theirs, strict=True):
+            held.enter_context(our_end)
+            their_end.close()
+        ours[0].sendall(b"\xff{\n" + json.dumps(hello).encode() + b"\r\n")
+        answers = map(json.loads, held.enter_context(ours[-1].makefile()))
+        assert (
+            next(a for a in answers if a["id"] == 1)["result"]["serverInfo"]["name"] == "cellblock"
+        )
+    assert server.returncode == 0
 
 
 async def test_while_the_image_builds_tools_are_listed_and_a_call_says_nothing_ran(place, open_box):

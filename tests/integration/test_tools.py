@@ -84,6 +84,7 @@ def test_the_description_says_when_there_is_no_sandbox_and_no_python(place, tmp_
         ("notebook_read", {"notebook_path": "absent.ipynb"}, "absent.ipynb"),
         ("artifact_read", {"id": "artifact://absent"}, "absent"),
         ("session", {"action": "checkpoint"}, "name:"),
+        ("session", {"action": "close"}, "no session '(your own)'"),
     ],
 )
 def test_a_models_mistake_is_a_result_that_names_the_cause(place, name, arguments, cause):
@@ -115,7 +116,7 @@ async def test_the_session_tool_checkpoints_restores_forks_and_closes(shared):
         await session("fork", name="tool-twin")
         assert (await box.session("tool-twin").run("x")).value == "1"
         assert re.search(r"\(your own\): idle.*checkpoints: clean", await session("list"))
-        assert await session("interrupt") == "Session (your own) is idle."
+        assert await session("interrupt", session="(your own)") == "Session (your own) is idle."
         await session("close", session="tool-twin")
         assert "tool-twin" not in await session("list")
 

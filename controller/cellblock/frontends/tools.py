@@ -51,6 +51,8 @@ class Tool:
     def parse(self, arguments: Mapping[str, Any]) -> tuple[Operation, dict[str, Any]]:
         # Under strict function calling, a model sends null for what it means to leave out.
         given = {name: value for name, value in arguments.items() if value is not None}
+        if given.get("session") in ("", OWN):
+            del given["session"]
         known = self.required + self.optional
         if unknown := [name for name in given if name not in known]:
             raise InvalidRequest(
@@ -124,10 +126,6 @@ class ToolResult:
     images: list[Image] = field(default_factory=list)
     response: Response | None = None
 
-    @classmethod
-    def of_error(cls, error: CellblockError) -> "ToolResult":
-        return cls(f"Error: {error}", is_error=True)
-
 
 class AsyncTools:
     """One client's tools. `session` serves the calls that name none; None keeps nothing."""
@@ -158,14 +156,12 @@ class AsyncTools:
                 operation, self._completed(operation, fields), on_progress
             )
         except CellblockError as error:
-            return ToolResult.of_error(error)
+            return ToolResult(self._unnamed(f"Error: {error}"), is_error=True)
         if isinstance(response, SessionList):
             response.sessions = [
                 info for info in response.sessions if info.name[0] != "~" or info.name == self._own
             ]
-        text = _text(response)
-        if name == "session" and self._own:
-            text = text.replace(self._own, OWN)
+        text = self._unnamed(_text(response)) if name == "session" else _text(response)
         if name == "python" and not (self._own or "session" in fields):
             text = f"{text.rstrip()}\n\n{NOTHING_KEPT}\n"
         is_ok, images = getattr(response, "ok", True), getattr(response, "images", [])
@@ -176,6 +172,9 @@ class AsyncTools:
             self._has_used_own = False
             with suppress(CellblockError):  # It is gone already, or ends at its idle timeout.
                 await self._transport.perform(ops.CLOSE_SESSION, SessionRef(session=self._own))
+
+    def _unnamed(self, text: str) -> str:
+        return text.replace(self._own, OWN) if self._own else text
 
     def _completed(self, operation: Operation, fields: dict[str, Any]) -> dict[str, Any]:
         known = operation.request.model_fields

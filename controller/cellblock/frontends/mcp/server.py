@@ -95,7 +95,7 @@ def server_for(tools_of: Callable[[Context], AsyncTools], warm_up: WarmUp) -> Se
         except CellblockError as error:
             # Where the `local` backend has no usable Python, bash needs no gateway.
             if not (call.name == "bash" and isinstance(error, GatewayError)):
-                return ToolResult.of_error(error)
+                return ToolResult(f"Error: {error}", is_error=True)
         return await tools.call(call.name, arguments, status.take if status else None)
 
     async def call_tool(
@@ -115,7 +115,9 @@ def server_for(tools_of: Callable[[Context], AsyncTools], warm_up: WarmUp) -> Se
             if task.cancel():
                 with anyio.CancelScope(shield=True):
                     await asyncio.wait([task])
-        return render(ToolResult("Cancelled.", True) if task.cancelled() else task.result())
+        return render(
+            ToolResult("Cancelled.", is_error=True) if task.cancelled() else task.result()
+        )
 
     return Server(
         "cellblock",

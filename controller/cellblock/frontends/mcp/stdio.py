@@ -55,9 +55,9 @@ class Pipes:
 
 @asynccontextmanager
 async def _pipes() -> AsyncIterator[Any]:
-    """None for a file or a terminal, which leaves those to the SDK."""
+    """None for a file, a terminal or one two-way socket, which leaves those to the SDK."""
     modes = [os.fstat(descriptor).st_mode for descriptor in (0, 1)]
-    if not all(stat.S_ISFIFO(mode) or stat.S_ISSOCK(mode) for mode in modes):
+    if os.path.sameopenfile(0, 1) or not all(stat.S_ISFIFO(m) or stat.S_ISSOCK(m) for m in modes):
         yield None
         return
     loop, reader = asyncio.get_running_loop(), asyncio.StreamReader(limit=sys.maxsize // 2)
