@@ -6,7 +6,7 @@ from functools import partial
 from typing import Any
 
 from cellblock.errors import GatewayError, NotFound
-from cellblock.gateway import door, policy
+from cellblock.gateway import door, policy, tunnel
 from cellblock.gateway.backend import in_background
 from cellblock.gateway.coordinator import Record, SharedBackend
 from cellblock.gateway.engine import engine, remove_labelled
@@ -19,11 +19,13 @@ POLICY_SETTINGS = {
     *("read_only", "hide", "preload", "allow_hosts", "gateway_route", "gateway_idle_timeout"),
     *("memory", "tmp_size", "cpus", "pids", "runtime"),
 }
+THROUGH_EXEC = "exec:"
 
 
 class DockerBackend(SharedBackend):
     _scanned: list[Protected] | None = None
     _first_output: Any = None
+    _tunnel: tunnel.Tunnel | None = None
 
     def policy(self) -> object:
         chosen = self.settings.model_dump(include=POLICY_SETTINGS)
@@ -38,14 +40,27 @@ class DockerBackend(SharedBackend):
             raise NotFound("No gateway is running for this workspace.")
         return await in_background(partial(read, record.handle))
 
+    async def close(self) -> None:
+        await super().close()
+        self._close_tunnel()
+
+    async def _address(self, record: Record) -> str:
+        if record.url != THROUGH_EXEC:
+            return record.url
+        if not self._tunnel or self._tunnel.container != record.handle:
+            self._close_tunnel()
+            self._tunnel = tunnel.Tunnel(record.handle)
+        return self._tunnel.url
+
     async def _launch(self, record: Record) -> None:
         with self.trace.phase("image"):
             async with locked(self.settings.home / "image.lock"):
-                image = await in_background(partial(ensure_image, self.settings))
+                for name in ["gateway", "proxy"] if self.settings.allow_hosts else ["gateway"]:
+                    await in_background(partial(ensure_image, self.settings, name))
         with self.trace.phase("container"):
-            await in_background(partial(self._run, image, record))
+            await in_background(partial(self._run, record))
 
-    def _run(self, image: str, record: Record) -> None:
+    def _run(self, record: Record) -> None:
         settings = self.settings
         self._scanned = self.workspace.protections.scan()
         entrance = door.shared_folder(self.folder / "door")
@@ -57,26 +72,53 @@ class DockerBackend(SharedBackend):
             policy.bind(door.shared_folder(self.folder / "outbox"), "/outbox"),
             {"Type": "volume", "Target": "/packages"},
         ]
+        environment = {
+            "CELLBLOCK_PRELOAD": ",".join(settings.preload),
+            "CELLBLOCK_IDLE_EXIT": str(settings.gateway_idle_timeout),
+        }
         with engine() as api:
-            host_config = policy.host_config(settings, api.info()["NCPU"])
+            info = api.info()
+            config = policy.host_config(settings, info["NCPU"]) | {"Mounts": mounts}
             record.url = f"unix://{entrance / door.SOCKET}"
-            record.handle = api.create_container(
-                image,
-                name=f"cellblock-gateway-{self.key}-{secrets.token_hex(2)}",
-                labels={
-                    "cellblock.gateway": self.key,
-                    "cellblock.workspace": str(self.workspace.root),
-                },
-                environment={
-                    "CELLBLOCK_PRELOAD": ",".join(settings.preload),
-                    "CELLBLOCK_IDLE_EXIT": str(settings.gateway_idle_timeout),
-                },
-                host_config=host_config | {"Mounts": mounts, "AutoRemove": True},
-                use_config_proxy=False,  # It would copy the user's proxy credentials in.
-            )["Id"]
+            if tunnel.is_needed(settings, info):
+                tunnel.docker_command()  # Without it, there is no use in starting anything.
+                record.url, environment["CELLBLOCK_SOCKET"] = THROUGH_EXEC, tunnel.SOCKET_INSIDE
+            if settings.allow_hosts:
+                environment |= self._proxy_environment()
+                # Shared in this way, a volume is removed with whichever container ends last.
+                config["VolumesFrom"] = [f"{self._run_proxy(api)}:ro"]
+            record.handle = self._create(api, "gateway", environment, config)
             # A container that removes itself takes its log along, so this listens from the start.
             self._first_output = api.attach(record.handle, stream=True)
             api.start(record.handle)
+
+    def _run_proxy(self, api: Any) -> str:
+        refusals = door.shared_folder(self.folder / "refusals")
+        mounts = [
+            {"Type": "volume", "Target": "/egress"},  # In a VM, only a volume can hold a socket.
+            policy.bind(refusals, "/run/cellblock/refusals"),  # Where code cannot go.
+        ]
+        config = policy.proxy_config() | {"Mounts": mounts}
+        proxy = self._create(api, "proxy", self._proxy_environment(), config)
+        api.start(proxy)
+        return proxy
+
+    def _proxy_environment(self) -> dict[str, str]:
+        return {
+            "CELLBLOCK_ALLOW_HOSTS": ",".join(self.settings.allow_hosts),
+            "CELLBLOCK_TETHER": "/egress/tether.sock",
+        }
+
+    def _create(self, api: Any, role: str, environment: object, config: dict[str, Any]) -> str:
+        container = api.create_container(
+            image_tag(self.settings, role),
+            name=f"cellblock-{role}-{self.key}-{secrets.token_hex(2)}",
+            labels={f"cellblock.{role}": self.key, "cellblock.workspace": str(self.workspace.root)},
+            environment=environment,
+            host_config=config | {"AutoRemove": True},
+            use_config_proxy=False,  # It would copy the user's proxy credentials in.
+        )
+        return str(container["Id"])
 
     async def _started(self, record: Record) -> Gateway:
         try:
@@ -103,10 +145,18 @@ class DockerBackend(SharedBackend):
     async def _remove(self, record: Record | None) -> bool:
         def remove() -> bool:
             with engine() as api:
-                return remove_labelled(api, f"cellblock.gateway={self.key}")
+                was_running = remove_labelled(api, f"cellblock.gateway={self.key}")
+                if self.settings.allow_hosts:
+                    remove_labelled(api, f"cellblock.proxy={self.key}")
+                return was_running
 
         self._stop_listening()
         return await in_background(remove)
+
+    def _close_tunnel(self) -> None:
+        if self._tunnel:
+            self._tunnel.close()
+        self._tunnel = None
 
     def _stop_listening(self) -> None:
         if self._first_output:

@@ -11,22 +11,35 @@ DATA_ROOTS = ("/data", "/mnt")
 
 
 def host_config(settings: Settings, host_cpus: int) -> dict[str, Any]:
-    return {
+    return _locked_down(settings.memory, settings.pids) | {
         "NetworkMode": "none",
-        "ReadonlyRootfs": True,
         "Tmpfs": {"/tmp": f"size={settings.tmp_size},mode=1777,exec"},
-        "CapDrop": ["ALL"],
         "CapAdd": ["KILL", "SETGID", "SETUID"],  # The supervisor's; its children drop them.
+        "NanoCpus": int(min(settings.cpus, host_cpus) * 10**9),
+        "Runtime": settings.runtime,
+    }
+
+
+def proxy_config() -> dict[str, Any]:
+    return _locked_down(memory=512 << 20, pids=256) | {
+        "NetworkMode": "bridge",
+        "Tmpfs": {"/tmp": f"size={16 << 20},mode=1777"},
+        "ExtraHosts": ["host.docker.internal:host-gateway"],
+    }
+
+
+def _locked_down(memory: int, pids: int) -> dict[str, Any]:
+    return {
+        "ReadonlyRootfs": True,
+        "CapDrop": ["ALL"],
         "SecurityOpt": ["no-new-privileges:true"],
         "Init": True,
         "LogConfig": {"Type": "json-file", "Config": {"max-size": "5m", "max-file": "2"}},
-        "Memory": settings.memory,
-        "MemorySwap": settings.memory,
-        "NanoCpus": int(min(settings.cpus, host_cpus) * 10**9),
-        "PidsLimit": settings.pids,
+        "Memory": memory,
+        "MemorySwap": memory,
+        "PidsLimit": pids,
         # A core dump would land in the workspace, and delay the news of a crash by seconds.
         "Ulimits": [{"Name": "core", "Soft": 0, "Hard": 0}],
-        "Runtime": settings.runtime,
     }
 
 

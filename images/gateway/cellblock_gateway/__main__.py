@@ -5,12 +5,15 @@ import os
 import signal
 import socket
 import sys
+import time
 import traceback
 from collections.abc import Callable
 
 from cellblock_gateway import linux
 
 GATEWAY_UID = 60999
+PROXY_PORT = 3128
+TETHER_SECONDS = 30
 
 
 def run_gateway(link: socket.socket) -> None:
@@ -23,6 +26,23 @@ def run_fork_server(link: socket.socket) -> None:
     from cellblock_gateway.forkserver.server import main
 
     main(link)
+
+
+def run_relay(_: socket.socket) -> None:
+    """Clients want a proxy on a port. The proxy's container offers only a Unix socket."""
+    port = f"TCP-LISTEN:{PROXY_PORT},bind=127.0.0.1,nodelay,fork,max-children=128,backlog=128"
+    proxy = "UNIX-CONNECT:/egress/proxy.sock,retry=100,interval=0.05"
+    os.execvp("socat", ["socat", "-lf", "/dev/null", "-t", "60", port, proxy])
+
+
+def hold_tether(path: str) -> None:
+    """The proxy ends when this connection does, however the container ends."""
+    tether, deadline = socket.socket(socket.AF_UNIX), time.monotonic() + TETHER_SECONDS
+    while tether.connect_ex(path):
+        if time.monotonic() > deadline:
+            sys.exit("The proxy for `allow_hosts` did not start.")
+        time.sleep(0.02)
+    tether.detach()
 
 
 def start(run: Callable[[socket.socket], None], link: socket.socket, uid: int, gid: int) -> int:
@@ -48,7 +68,15 @@ def main() -> int:
         sys.exit(f"The workspace belongs to uid {GATEWAY_UID}, which the gateway needs for itself.")
     gc.disable()  # Until the children have done their imports, which make little garbage.
     gateway_end, server_end = socket.socketpair()
-    names = {
+    names = {}
+    if os.environ.get("CELLBLOCK_ALLOW_HOSTS"):
+        names[start(run_relay, gateway_end, GATEWAY_UID, GATEWAY_UID)] = "relay to the proxy"
+        url = f"http://127.0.0.1:{PROXY_PORT}"
+        variables = {"http_proxy": url, "https_proxy": url, "no_proxy": "localhost,127.0.0.1,::1"}
+        os.environ |= variables | {name.upper(): value for name, value in variables.items()}
+    if path := os.environ.get("CELLBLOCK_TETHER"):
+        hold_tether(path)
+    names |= {
         start(run_fork_server, server_end, owner.st_uid, owner.st_gid): "fork server",
         start(run_gateway, gateway_end, GATEWAY_UID, GATEWAY_UID): "gateway",
     }
