@@ -11,10 +11,10 @@ from types import SimpleNamespace
 
 import pytest
 import trustme
-from waiting import eventually
 
 from cellblock import CellblockError, Sandbox
 from cellblock.gateway.engine import engine
+from waiting import eventually
 
 pytestmark = pytest.mark.timeout(600)  # The first test may have to build the proxy's image.
 
@@ -100,12 +100,16 @@ def containers(workspace):
 
 
 def test_a_listed_host_is_reached_by_http_and_by_https(net):
-    result = net.box.run(f"fetch('http://{net.listed.host}'), fetch('https://{NAME}:{net.secure.port}')")
+    result = net.box.run(
+        f"fetch('http://{net.listed.host}'), fetch('https://{NAME}:{net.secure.port}')"
+    )
     assert (result.value, result.notices) == ("('hello', 'hello')", [])
     assert net.box.bash(f"curl -sS http://{net.listed.host}").stdout == "hello"
 
 
-@pytest.mark.parametrize("url", ["http://{}", "https://{}", "http://LISTED/to/{}", "http://LISTED@{}"])
+@pytest.mark.parametrize(
+    "url", ["http://{}", "https://{}", "http://LISTED/to/{}", "http://LISTED@{}"]
+)
 def test_an_unlisted_host_is_refused_told_of_and_audited(net, url):
     before = refusals(net.home)
     url = url.format(net.unlisted.host).replace("LISTED", net.listed.host)

@@ -1,5 +1,6 @@
 """The route for an engine in a VM, forced on an engine that has no need of it."""
 
+import gc
 import json
 import os
 import subprocess
@@ -54,6 +55,7 @@ def test_a_gateway_that_was_killed_is_replaced(routed):
         assert (result.value, result.state) == ("2", "lost")
 
 
+@pytest.mark.filterwarnings("ignore::ResourceWarning")  # docker-py's, after a failed connect.
 def test_the_current_docker_context_is_the_engine_that_is_used(routed, tmp_path, monkeypatch):
     def docker(*arguments):
         return subprocess.run(["docker", *arguments], check=True, capture_output=True).stdout
@@ -67,6 +69,7 @@ def test_the_current_docker_context_is_the_engine_that_is_used(routed, tmp_path,
     docker("context", "use", "absent")
     with Sandbox(**routed) as box, pytest.raises(CellblockError, match="Docker is not running"):
         box.run("1")
+    gc.collect()
     docker("context", "use", "real")
     with Sandbox(**routed) as box:
         assert box.run("1").value == "1"

@@ -8,6 +8,7 @@ import sys
 import time
 import traceback
 from collections.abc import Callable
+from contextlib import suppress
 
 from cellblock_gateway import linux
 
@@ -28,11 +29,16 @@ def run_fork_server(link: socket.socket) -> None:
     main(link)
 
 
-def run_relay(_: socket.socket) -> None:
+def run_relay(unused: socket.socket) -> None:
     """Clients want a proxy on a port. The proxy's container offers only a Unix socket."""
-    port = f"TCP-LISTEN:{PROXY_PORT},bind=127.0.0.1,nodelay,fork,max-children=128,backlog=128"
+    unused.close()
+    port = f"TCP-LISTEN:{PROXY_PORT},bind=127.0.0.1,reuseaddr,nodelay,backlog=128"
+    port += ",fork,max-children=128"
     proxy = "UNIX-CONNECT:/egress/proxy.sock,retry=100,interval=0.05"
-    os.execvp("socat", ["socat", "-lf", "/dev/null", "-t", "60", port, proxy])
+    while True:  # socat ends when it cannot fork, and that must not end the container.
+        with suppress(OSError):
+            os.spawnlp(os.P_WAIT, "socat", "socat", "-lf", "/dev/null", "-t", "60", port, proxy)
+        time.sleep(0.2)
 
 
 def hold_tether(path: str) -> None:

@@ -31,6 +31,11 @@ def memory_limit() -> float:
     return _number("memory.max", "memory/memory.limit_in_bytes")
 
 
+def swap_limit() -> float:
+    with_memory = _number("memory/memory.memsw.limit_in_bytes")
+    return min(_number("memory.swap.max"), with_memory - memory_limit())
+
+
 def memory_used() -> int:
     """What the kernel cannot reclaim: no page cache."""
     counters = _counters("memory.stat", "memory/memory.stat")
@@ -49,9 +54,10 @@ def pids_used() -> int:
     return int(next(iter(_words("pids.current", "pids/pids.current")), 0))
 
 
-def cpus() -> int:
-    available = len(os.sched_getaffinity(0))
+def cpu_limit() -> float:
     quota = _words("cpu.max") or _words("cpu/cpu.cfs_quota_us") + _words("cpu/cpu.cfs_period_us")
-    if len(quota) < 2 or not quota[0].isdigit():
-        return available
-    return min(available, math.ceil(int(quota[0]) / int(quota[1])))
+    return int(quota[0]) / int(quota[1]) if len(quota) > 1 and quota[0].isdigit() else math.inf
+
+
+def cpus() -> int:
+    return math.ceil(min(len(os.sched_getaffinity(0)), cpu_limit()))
