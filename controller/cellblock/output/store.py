@@ -46,7 +46,7 @@ class Draft:
     def write(self, data: bytes | bytearray) -> None:
         done = 0
         while done < len(data):
-            written = os.pwrite(self._file, memoryview(data)[done : done + BLOCK], self.size)
+            written = os.pwrite(self._file, data[done : done + BLOCK], self.size)
             self.newlines += data.count(b"\n", done, done + written)
             self.size += written
             done += written

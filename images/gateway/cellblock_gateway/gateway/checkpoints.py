@@ -21,6 +21,7 @@ class Checkpoints:
         self._named: dict[str, Checkpoint] = {}
         self._rescue: Checkpoint | None = None
         self._why_no_rescue = "the session had not been idle since it started"
+        self._era = 0  # A copy that was begun before the last `drop_rescue` is not kept.
         self._timer: asyncio.TimerHandle | None = None
         self._taking: asyncio.Task[None] | None = None
 
@@ -38,7 +39,7 @@ class Checkpoints:
 
     async def find(self, name: str | None) -> Checkpoint:
         """The checkpoint with that name, or for None the rescue copy."""
-        if self._taking:
+        if name is None and self._taking:
             await asyncio.wait([self._taking])
         checkpoint = self._rescue if name is None else self._named.get(name)
         if checkpoint is None:
@@ -49,22 +50,25 @@ class Checkpoints:
             raise ForkRefused(f"the copy is gone: {checkpoint.fork.ended.result()}")
         return checkpoint
 
+    @property
+    def rescue_is_due(self) -> bool:
+        return self._timer is not None or not (self._taking is None or self._taking.done())
+
     def plan_rescue(self, kernel: Link, label: str) -> None:
         def begin() -> None:
-            if not self._taking or self._taking.done():
-                self._taking = asyncio.create_task(self._take_rescue(kernel, label))
+            self._taking = asyncio.create_task(self._take_rescue(kernel, label, timer))
 
         self.postpone_rescue()
-        self._timer = asyncio.get_running_loop().call_later(RESCUE_AFTER_SECONDS, begin)
+        timer = self._timer = asyncio.get_running_loop().call_later(RESCUE_AFTER_SECONDS, begin)
 
     def postpone_rescue(self) -> None:
         if self._timer:
             self._timer.cancel()
+        self._timer = None
 
     def drop_rescue(self) -> None:
         self.postpone_rescue()
-        if self._taking:
-            self._taking.cancel()
+        self._era += 1
         if self._rescue:
             self._server.dismiss(self._rescue.fork)
         self._rescue = None
@@ -74,12 +78,19 @@ class Checkpoints:
         for name in list(self._named):
             self.drop(name)
 
-    async def _take_rescue(self, kernel: Link, label: str) -> None:
+    async def _take_rescue(self, kernel: Link, label: str, timer: asyncio.TimerHandle) -> None:
+        tag = await self._server.ask("enrol")
+        if self._timer is not timer:  # A request has come meanwhile, and `label` would be untrue.
+            self._server.ask("end", tag=tag)
+            return
+        self._timer, era = None, self._era
         try:
-            fork = await self._server.fork(kernel, is_rescue=True)
+            fork = await self._server.fork(kernel, tag=tag, is_rescue=True)
         except ForkRefused as refusal:
             self._why_no_rescue = str(refusal)  # An older copy is still better than none.
             return
-        if self._rescue:
-            self._server.dismiss(self._rescue.fork)
-        self._rescue = Checkpoint(fork, label)
+        obsolete: Checkpoint | None = Checkpoint(fork, label)
+        if era == self._era:
+            obsolete, self._rescue = self._rescue, obsolete
+        if obsolete:
+            self._server.dismiss(obsolete.fork)

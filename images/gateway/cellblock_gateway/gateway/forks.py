@@ -42,10 +42,16 @@ class ForkServer:
         return answer
 
     async def fork(
-        self, parent: Link, pipes: Sequence[int] = (), *, is_rescue: bool = False, **request: Any
+        self,
+        parent: Link,
+        pipes: Sequence[int] = (),
+        *,
+        tag: int = 0,
+        is_rescue: bool = False,
+        **request: Any,
     ) -> Fork:
         """Have the process behind `parent` fork. The child is given `pipes`."""
-        tag = await self.ask("enrol")
+        tag = tag or await self.ask("enrol")
         ours, theirs = socket.socketpair()
         link = Link(ours)
         parent.send(

@@ -129,6 +129,7 @@ class Kernel(Configurable):
 
     async def _replace(self, process: ForkProvisioner) -> None:
         replaced, self.process = self.process, process
+        self.checkpoints.postpone_rescue()
         self._hang_up()
         await replaced.cleanup()
         self._server.ask("end", tag=replaced.fork.tag)

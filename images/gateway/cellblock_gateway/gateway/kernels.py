@@ -65,6 +65,10 @@ class Kernels(MappingKernelManager):
     def is_busy(self) -> bool:
         return any(kernel.is_busy for kernel in self._kernels.values())
 
+    @property
+    def rescue_is_due(self) -> bool:
+        return any(kernel.checkpoints.rescue_is_due for kernel in self._kernels.values())
+
     async def enforce_leases(self) -> None:
         for kernel in list(self._kernels.values()):
             if kernel.is_abandoned and kernel.kernel_id in self:

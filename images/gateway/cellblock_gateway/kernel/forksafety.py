@@ -6,6 +6,7 @@ import mmap
 import os
 import re
 import stat
+import sys
 import threading
 from collections.abc import Collection, Iterator
 
@@ -14,7 +15,7 @@ from cellblock_gateway import tags
 # Libraries that start their thread pools anew after a fork, or have none that lingers.
 _FORK_SAFE = re.compile(
     r"/(numpy|scipy|pandas|pyarrow|matplotlib|contourpy|PIL|pillow|zmq|pyzmq)(\.libs)?/"
-    r"|/lib-dynload/|/lib(c|stdc\+\+|gcc_s|crypto|sqlite3|lzma|zstd)\.so"
+    r"|/lib-dynload/|/lib(c|stdc\+\+|gcc_s|crypto|ssl|sqlite3|lzma|zstd)\.so"
 )
 _STATELESS_DEVICES = {"/dev/null", "/dev/zero", "/dev/random", "/dev/urandom"}
 
@@ -54,7 +55,8 @@ def reopen(files: OpenFiles) -> None:
 def _threads() -> Iterator[str]:
     python_threads = [t for t in threading.enumerate() if t is not threading.current_thread()]
     for thread in python_threads:
-        yield f"a running thread ({thread.name})"
+        if type(thread).__module__ != "tqdm._monitor":  # It only redraws bars, and is not missed.
+            yield f"a running thread ({thread.name})"
     if len(os.listdir("/proc/self/task")) > 1 + len(python_threads):
         # Native threads have no names to go by, so any library that can start one is suspect.
         for path in {path for mode, path in _mappings() if "x" in mode and ".so" in path}:
@@ -116,9 +118,14 @@ def _is_locked(descriptor: int) -> bool:
 
 
 def _shared_memory() -> Iterator[str]:
-    for mode, path in _mappings():
-        if mode[1] == "w" and mode[3] == "s":
-            yield "a lock between processes" if "/sem." in path else f"shared memory ({path})"
+    shared = [path for mode, path in _mappings() if mode[1] == "w" and mode[3] == "s"]
+    # tqdm keeps one for good, and holds it only while it draws a bar.
+    tqdm_lock = getattr(
+        getattr(sys.modules.get("tqdm.std"), "TqdmDefaultWriteLock", None), "mp_lock", None
+    )
+    if sum("/sem." in path for path in shared) > (tqdm_lock is not None):
+        yield "a lock between processes"
+    yield from (f"shared memory ({path})" for path in shared if "/sem." not in path)
 
 
 def _mappings() -> list[tuple[str, str]]:
