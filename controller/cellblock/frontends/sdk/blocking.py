@@ -3,6 +3,7 @@
 import asyncio
 import atexit
 import functools
+import os
 import threading
 from collections.abc import AsyncGenerator, Awaitable, Callable, Coroutine, Generator
 from concurrent.futures import Future, wait
@@ -20,16 +21,20 @@ from cellblock.frontends.sdk.sandbox import (
     AsyncSession,
     Cells,
 )
+from cellblock.frontends.tools import AsyncTools
 from cellblock.models.calls import Progress, Result
 
 P = ParamSpec("P")
 T = TypeVar("T")
 Inner = TypeVar("Inner")
 
+CLOSED = "This sandbox has been closed, or belongs to another process. Open a new one."
+
 
 class Bridge:
     def __init__(self) -> None:
-        self.is_open = True
+        self._pid: int | None = os.getpid()
+        self._closing = threading.RLock()
         self._runner = asyncio.Runner(loop_factory=uvloop.new_event_loop)
         self._finished = asyncio.Event()
         started: Future[asyncio.AbstractEventLoop] = Future()
@@ -39,10 +44,13 @@ class Bridge:
         self._thread.start()
         self._loop = started.result()
 
+    @property
+    def is_open(self) -> bool:
+        """A forked child has no copy of the thread, and would wait for it for ever."""
+        return self._pid == os.getpid()
+
     def wait_for(self, begin: Callable[[], Awaitable[T]]) -> T:
         """On Ctrl-C the work is cancelled, and the interrupt goes on once it has stopped."""
-        if not self.is_open:
-            raise InvalidRequest("This sandbox has been closed. Open a new one.")
         done: Future[asyncio.Future[T]] = Future()
         tasks: list[asyncio.Future[T]] = []
 
@@ -50,9 +58,14 @@ class Bridge:
             tasks.append(asyncio.ensure_future(begin()))
             tasks[0].add_done_callback(done.set_result)
 
-        self._loop.call_soon_threadsafe(start)
+        with self._closing:
+            if not self.is_open:
+                raise InvalidRequest(CLOSED)
+            self._loop.call_soon_threadsafe(start)
         try:
             return done.result().result()
+        except asyncio.CancelledError:  # Another thread closed the sandbox.
+            raise InvalidRequest(CLOSED) from None
         finally:
             if not done.done():
                 self._loop.call_soon_threadsafe(lambda: tasks[0].cancel())
@@ -63,12 +76,15 @@ class Bridge:
             while (event := self.wait_for(lambda: anext(events, None))) is not None:
                 yield event
         finally:
-            if self.is_open:
+            # The garbage collector may bring us here on the loop's thread, which cannot wait.
+            if self.is_open and threading.current_thread() is not self._thread:
                 self.wait_for(events.aclose)
 
     def close(self) -> None:
-        self.is_open = False
-        self._loop.call_soon_threadsafe(self._finished.set)
+        with self._closing:
+            if self.is_open:
+                self._pid = None
+                self._loop.call_soon_threadsafe(self._finished.set)
         self._thread.join()
 
     def _serve(self, started: Future[asyncio.AbstractEventLoop]) -> None:
@@ -146,6 +162,11 @@ class Notebooks(Blocking[AsyncNotebooks]):
     run = blocking(AsyncNotebooks.run)
 
 
+class Tools(Blocking[AsyncTools]):
+    definitions = blocking(AsyncTools.definitions)
+    call = blocking(AsyncTools.call)
+
+
 class Sandbox(Blocking[AsyncSandbox]):
     """`AsyncSandbox` for sync code. Any thread may call it, even inside a running event loop."""
 
@@ -159,6 +180,7 @@ class Sandbox(Blocking[AsyncSandbox]):
         self.artifacts = Artifacts(self._inner.artifacts, self._bridge)
         self.files = Files(self._inner.files, self._bridge)
         self.notebooks = Notebooks(self._inner.notebooks, self._bridge)
+        self.tools = Tools(self._inner.tools, self._bridge)
         own = self.session()
         self.run, self.stream, self.bash = own.run, own.stream, own.bash
         self.interrupt, self.checkpoint = own.interrupt, own.checkpoint
@@ -167,7 +189,7 @@ class Sandbox(Blocking[AsyncSandbox]):
 
     @classmethod
     def connect(cls, url: str, token: str | None = None) -> Self:
-        return cls(url=url, token=token)
+        return cls(url=url or "", token=token)
 
     def session(
         self,

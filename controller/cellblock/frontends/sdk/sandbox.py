@@ -1,5 +1,6 @@
 """`AsyncSandbox` and what hangs from it."""
 
+import io
 import os
 import secrets
 from collections.abc import AsyncGenerator, AsyncIterator, Sequence
@@ -7,7 +8,8 @@ from contextlib import aclosing, suppress
 from pathlib import Path
 from typing import Any, BinaryIO, Self
 
-from cellblock.errors import CellblockError, NotFound, StorageError
+from cellblock.errors import CellblockError, InvalidRequest, InvalidSetting, NotFound, StorageError
+from cellblock.frontends.tools import AsyncTools
 from cellblock.frontends.transport import Transport, transport_for
 from cellblock.models import operations as ops
 from cellblock.models.artifacts import Artifact, ArtifactPage, ArtifactRead, ArtifactRef
@@ -161,12 +163,21 @@ class AsyncFiles:
         self._transport = transport
 
     async def put(self, path: AnyPath, content: bytes | str | BinaryIO) -> FileInfo:
-        data = content.encode() if isinstance(content, str) else content
+        try:
+            data = content.encode() if isinstance(content, str) else content
+        except UnicodeEncodeError as error:
+            raise InvalidRequest(f"content: {error}") from None
+        if isinstance(data, bytearray | memoryview):
+            data = bytes(data)
+        if not isinstance(data, bytes) and (
+            isinstance(data, io.TextIOBase) or not hasattr(data, "read")
+        ):
+            raise InvalidRequest("content: should be bytes, text, or a file opened with 'rb'")
 
         async def blocks() -> AsyncIterator[bytes]:
-            if isinstance(data, bytes | bytearray | memoryview):
+            if isinstance(data, bytes):
                 for start in range(0, len(data), BLOCK):
-                    yield bytes(data[start : start + BLOCK])
+                    yield data[start : start + BLOCK]
             else:
                 while block := data.read(BLOCK):
                     yield block
@@ -242,12 +253,13 @@ class AsyncSandbox:
     """Any setting can be a keyword. Nothing starts until the first call, or `warm_up`."""
 
     def __init__(self, workspace: AnyPath | None = None, **settings: Any) -> None:
-        self.transport = transport_for(Settings.load(workspace=workspace, **settings))
+        self.transport = transport_for(_settings({"workspace": workspace, **settings}))
         self.artifacts = AsyncArtifacts(self.transport)
         self.files = AsyncFiles(self.transport)
         self.notebooks = AsyncNotebooks(self.transport)
         self._unnamed: set[AsyncSession] = set()
         self._own = self.session()
+        self.tools = AsyncTools(self.transport, self._own.name)
         self.run, self.stream, self.bash = self._own.run, self._own.stream, self._own.bash
         self.interrupt, self.checkpoint = self._own.interrupt, self._own.checkpoint
         self.restore, self.fork = self._own.restore, self._own.fork
@@ -255,7 +267,7 @@ class AsyncSandbox:
     @classmethod
     def connect(cls, url: str, token: str | None = None) -> Self:
         """The same interface, against a controller that is running."""
-        return cls(url=url, token=token)
+        return cls(url=url or "", token=token)
 
     def session(
         self,
@@ -284,6 +296,7 @@ class AsyncSandbox:
         await self.transport.perform(ops.STOP_GATEWAY, Nothing())
 
     async def close(self) -> None:
+        await self.tools.close()
         for session in list(self._unnamed):
             with suppress(CellblockError):  # A controller that is out of reach ends them in time.
                 await session.close()
@@ -296,13 +309,30 @@ class AsyncSandbox:
         await self.close()
 
 
+def _settings(keywords: dict[str, Any]) -> Settings:
+    """A running controller has its own workspace and policy, and would ignore these in silence.
+
+    So a keyword that describes a sandbox outranks CELLBLOCK_URL, as keywords outrank variables.
+    """
+    settings = Settings.load(**keywords)
+    given = {name for name, value in keywords.items() if value is not None}
+    if not (own := sorted(given - {"url", "token", "home"})):
+        return settings
+    if "url" in given:
+        raise InvalidSetting(
+            f"The controller at {settings.url} has its own settings. "
+            f"Leave out url, or set {', '.join(own)} where it is started."
+        )
+    return settings.model_copy(update={"url": None})
+
+
 def _fields(arguments: dict[str, Any]) -> dict[str, Any]:
     return {name: _text(value) for name, value in arguments.items() if name != "self"}
 
 
 async def _save(blocks: AsyncGenerator[bytes, None], path: Path) -> Path:
     """Whatever is at `path` stays until all of the download has come."""
-    draft = path.with_name(f".{path.name}.{secrets.token_hex(4)}")
+    draft = path.parent / f".cellblock-{secrets.token_hex(8)}.tmp"
     try:
         async with aclosing(blocks):
             with draft.open("wb") as file:
@@ -312,4 +342,5 @@ async def _save(blocks: AsyncGenerator[bytes, None], path: Path) -> Path:
     except OSError as error:
         raise StorageError(f"Cannot write {path}: {error.strerror}.") from None
     finally:
-        draft.unlink(missing_ok=True)
+        with suppress(OSError):
+            draft.unlink()

@@ -1,0 +1,5 @@
+"""The HTTP server."""
+
+from cellblock.frontends.http.server import serve
+
+__all__ = ["serve"]
