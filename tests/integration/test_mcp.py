@@ -11,7 +11,7 @@ import shutil
 import socket
 import subprocess
 import sys
-from contextlib import ExitStack, asynccontextmanager, suppress
+from contextlib import ExitStack, asynccontextmanager, contextmanager, suppress
 
 import httpx2
 import mcp
@@ -47,8 +47,8 @@ def launch(place, **variables):
     return mcp.StdioServerParameters(**config | {"env": config["env"] | variables})
 
 
-@pytest.fixture(scope="module")
-def url(shared):
+@contextmanager
+def serving(shared):
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
     command = [sys.executable, "-m", "cellblock", "serve", "--port", str(port)]
@@ -63,9 +63,15 @@ def url(shared):
     with subprocess.Popen(command, env=os.environ | env | {"CELLBLOCK_TOKEN": TOKEN}) as server:
         try:
             eventually(is_up, 60)
-            yield f"http://127.0.0.1:{port}/mcp"
+            yield f"http://127.0.0.1:{port}/mcp", server
         finally:
             server.terminate()
+
+
+@pytest.fixture(scope="module")
+def url(shared):
+    with serving(shared) as (url, _):
+        yield url
 
 
 @asynccontextmanager
@@ -245,6 +251,15 @@ async def test_an_http_client_that_hangs_up_without_a_word_stops_its_code(url, s
         task.cancel()
         await until(stopped.exists)
         await http.delete(url)
+
+
+async def test_a_server_that_is_stopped_still_answers_the_running_call(shared):
+    with serving(shared) as (url, server):
+        async with over_http(url) as client:
+            task, _ = await start_endless_cell(client, shared["workspace"])
+            server.terminate()
+            assert (await task).structured_content["status"] == "cancelled"
+            assert await asyncio.to_thread(server.wait, 20) == 0
 
 
 @pytest.mark.parametrize("leave", ["close", "terminate"])

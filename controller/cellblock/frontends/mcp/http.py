@@ -9,6 +9,7 @@ from mcp import types
 from mcp.server.streamable_http import MCP_SESSION_ID_HEADER
 from mcp.server.streamable_http_manager import StreamableHTTPSessionManager
 from mcp.types.version import HANDSHAKE_PROTOCOL_VERSIONS
+from sse_starlette.sse import AppStatus
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Receive, Scope, Send
 
@@ -51,6 +52,8 @@ async def serving(transport: Transport, settings: Settings) -> AsyncIterator[ASG
             with suppress(CellblockError):  # This client may never have run anything.
                 await transport.perform(ops.CLOSE_SESSION, SessionRef(session=session))
 
+    # The SDK's event streams would end at SIGTERM, and lose the answers of calls that still run.
+    AppStatus.enable_automatic_graceful_drain = False
     warm_up = WarmUp(transport, settings)
     server = server_for(tools_of, warm_up)
     server.add_request_handler("server/discover", types.RequestParams, discover)
