@@ -3,10 +3,10 @@
 import os
 
 import pytest
-from waiting import eventually
 
 from cellblock import CellblockError, Sandbox
 from cellblock.gateway.engine import engine
+from waiting import eventually
 
 
 @pytest.fixture
@@ -100,7 +100,9 @@ listener.getsockname(), files, hash("a")
 def test_a_fork_shares_its_origins_folders_and_cannot_signal_it(landlocked):
     landlocked.run("import os; origin, home = os.getpid(), os.environ['HOME']")
     with landlocked.fork("contained-fork") as fork:
-        assert fork.run("os.environ['HOME'] == home and os.listdir(home) is not None").value == "True"
+        assert (
+            fork.run("os.environ['HOME'] == home and os.listdir(home) is not None").value == "True"
+        )
         assert error_of(fork, "os.kill(origin, 0)") == "PermissionError"
         assert error_of(landlocked, f"os.kill({fork.run('os.getpid()').value}, 0)") is None
 
@@ -143,7 +145,10 @@ def test_code_runs_as_the_owner_of_a_private_workspace_without_capabilities(open
     assert box.bash("cat mine; touch new $ARTIFACTS/a").stdout == "mine"
     box.files.put("put/file", "x")
     for name in ("new", "put", "put/file"):
-        assert ((workspace / name).stat().st_uid, (workspace / name).stat().st_gid) == (owner, owner)
+        assert ((workspace / name).stat().st_uid, (workspace / name).stat().st_gid) == (
+            owner,
+            owner,
+        )
     assert error_of(box, "open('theirs')") == "PermissionError"
     assert error_of(box, "open('/run/cellblock/door/token.sha256')") == "PermissionError"
     assert box.run("import getpass, pathlib; getpass.getuser(), pathlib.Path.home()").ok

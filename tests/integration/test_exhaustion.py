@@ -3,9 +3,9 @@
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from waiting import eventually
 
 from cellblock import Sandbox
+from waiting import eventually
 
 GROW = "hoard = []\nwhile True: hoard.append(b'x' * (8 << 20))"
 

@@ -16,10 +16,10 @@ class Guard:
 
     def __init__(self, workspace: Workspace, folder: Path, *, lenient: bool) -> None:
         self._workspace = workspace
-        self._file = folder / "tolerated.json"
+        self._file = folder / "guard.json"
         self._lenient = lenient  # A runtime such as gVisor does not show where a mount is from.
         self._about: dict[str, Any] = {}
-        self._inodes: list[int | None] = []
+        self._inodes: dict[str, int | None] = {}
         self._reviewed: tuple[int, int] | None = None
 
     def is_undisturbed(self) -> bool:
@@ -37,20 +37,25 @@ class Guard:
         self._inodes = self._mount_inodes()
         if about["lost_mounts"]:
             return list(about["lost_mounts"])
-        if self._tolerated() is not None:
+        if known := self._recall():
+            # Linux keeps a mount when a folder above it is replaced, the workspace itself included.
+            if replaced := [
+                p for p, inode in self._inodes.items() if known["inodes"].get(p) != inode
+            ]:
+                return replaced
             # While a cell runs, it may be the one that made them.
             return [] if about["is_busy"] else self._new_at_the_top()
         if scanned is None:
             scanned = self._workspace.protections.scan()
         if not (uncovered := self._uncovered(scanned)):
-            self._tolerate([])
+            self._remember([])
         return uncovered
 
     def appeared(self) -> list[str]:
         """After a call: the protected names that have turned up, and that no mount covers."""
         if new := self._about and self._new_at_the_top():
             with suppress(OSError):
-                self._tolerate([*(self._tolerated() or ()), *new])
+                self._remember(new)
         return new or []
 
     def _new_at_the_top(self) -> list[str]:
@@ -58,7 +63,7 @@ class Guard:
         if times == self._reviewed:
             return []
         if new := self._uncovered(self._workspace.protections.scan_top()):
-            new = sorted(set(new).difference(self._tolerated() or ()))
+            new = sorted(set(new).difference(self._recall().get("tolerated", ())))
         if not new:
             self._reviewed = times
         return new
@@ -77,9 +82,9 @@ class Guard:
 
         return [entry.path for entry in wanted if not is_covered(entry)]
 
-    def _mount_inodes(self) -> list[int | None]:
+    def _mount_inodes(self) -> dict[str, int | None]:
         # An editor saves by renaming a new file over the old, and that takes the mount away.
-        return [getattr(self._status(path), "st_ino", None) for path in self._about["mounts"]]
+        return {p: getattr(self._status(p), "st_ino", None) for p in self._about["mounts"]}
 
     def _changed(self, path: str) -> int:
         return getattr(self._status(path), "st_ctime_ns", 0)
@@ -90,13 +95,13 @@ class Guard:
         except OSError:
             return None
 
-    def _tolerated(self) -> list[str] | None:
+    def _recall(self) -> dict[str, Any]:
+        """What any process has found out about this gateway."""
         with suppress(OSError, ValueError):
-            paths: list[str] | None = json.loads(self._file.read_text()).get(
-                self._about["instance"]
-            )
-            return paths
-        return None
+            return dict(json.loads(self._file.read_text()).get(self._about["instance"], {}))
+        return {}
 
-    def _tolerate(self, paths: list[str]) -> None:
-        replace_file(self._file, json.dumps({self._about["instance"]: paths}).encode())
+    def _remember(self, tolerated: list[str]) -> None:
+        known = self._recall() or {"inodes": self._inodes, "tolerated": []}
+        known["tolerated"] += tolerated
+        replace_file(self._file, json.dumps({self._about["instance"]: known}).encode())

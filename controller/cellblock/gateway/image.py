@@ -10,7 +10,7 @@ from collections import deque
 from pathlib import Path
 from typing import Any
 
-from cellblock.errors import GatewayError
+from cellblock.errors import GatewayError, InvalidSetting
 from cellblock.gateway.engine import engine
 from cellblock.settings import Settings
 from cellblock.trace import say
@@ -23,6 +23,10 @@ SOURCES = _INSTALLED if _INSTALLED.is_dir() else Path(__file__).parents[3] / "im
 
 def image_tag(settings: Settings, name: str = "gateway", requirements: str = "") -> str:
     if name == "gateway" and settings.image and not requirements:
+        if settings.packages:
+            raise InvalidSetting(
+                "Bad setting: `packages` cannot add to an `image` of your own. Install them in it."
+            )
         return settings.image
     digest = hashlib.sha256(
         ascii((settings.base_image, _packages(settings, name, requirements))).encode()

@@ -62,7 +62,7 @@ def workspace_mounts(root: Path, protected: list[Protected], blanks: Path) -> li
 
 def data_mounts(settings: Settings) -> list[dict[str, Any]]:
     """Each of `mounts` is `HOST_FOLDER`, seen as /data/NAME, or `HOST_FOLDER:TARGET`."""
-    mounts = []
+    mounts: list[dict[str, Any]] = []
     for entry in settings.mounts:
         host, _, place = entry.partition(":")
         source = Path(host).expanduser().resolve()
@@ -76,6 +76,12 @@ def data_mounts(settings: Settings) -> list[dict[str, Any]]:
         for private in (settings.home, Path.home(), settings.workspace):
             if private.is_relative_to(source):
                 raise Refused(f"mounts names {source}, which would expose all of {private}.")
+        if source.is_relative_to(settings.home):
+            raise Refused(f"mounts names {source}, which is in CELLBLOCK_HOME.")
+        if any(mount["Target"] == str(target) for mount in mounts):
+            raise InvalidSetting(
+                f"Bad setting: mounts puts two folders at {target}. Write one as FOLDER:/data/NAME."
+            )
         # Code could swap a folder in the workspace for a symlink to anywhere on the host.
         spelled = Path(host).expanduser().absolute()
         if any(above.resolve().is_relative_to(settings.workspace) for above in spelled.parents):

@@ -14,7 +14,8 @@ def move_in(family: str) -> None:
     """Make the folders, and shut this process out of those of other sessions."""
     own = [f"{root}/{family}" for root in PRIVATE_ROOTS]
     os.environ.update(HOME=f"{own[0]}/home", TMPDIR=f"{own[0]}/tmp")
-    tempfile.tempdir = None
+    # Left to look for itself, tempfile takes a full tmpfs for none, and no session could start.
+    tempfile.tempdir = os.environ["TMPDIR"]
     for folder in (*own, os.environ["HOME"], os.environ["TMPDIR"]):
         os.makedirs(folder, exist_ok=True)
     with os.scandir("/") as entries:

@@ -4,9 +4,11 @@ from collections import Counter
 from collections.abc import Iterator
 
 from cellblock_gateway import cgroup, tags
+from cellblock_gateway.forkserver.growth import Growth
 
 PID_PRESSURE = 0.9
 MEMORY_PRESSURE = 0.7
+MEMORY_WATCHED = 0.4
 # A rescue copy that alone holds less than this is not what stands between a cell and the limit.
 SMALL_COPY = 32 << 20
 
@@ -16,6 +18,7 @@ class Watchdog:
         self._pid_limit = cgroup.pid_limit()
         self._memory_limit = cgroup.memory_limit()
         self._oom_kills = cgroup.oom_kills()
+        self._growth = Growth()
 
     def victims(self, rescue_copies: dict[int, int]) -> Iterator[tuple[int, str]]:
         """Tags to end, each with the reason. `rescue_copies` maps pids to tags."""
@@ -28,7 +31,9 @@ class Watchdog:
                 if count >= self._pid_limit / 4:
                     limit = f"the limit of {self._pid_limit:.0f} (the `pids` setting)"
                     yield tag, f"its {count} processes and threads were exhausting {limit}"
-        if rescue_copies and cgroup.memory_used() >= MEMORY_PRESSURE * self._memory_limit:
+        if (used := cgroup.memory_used()) >= MEMORY_WATCHED * self._memory_limit:
+            self._growth.blame(used)
+        if used >= MEMORY_PRESSURE * self._memory_limit:
             for pid, tag in rescue_copies.items():
                 if _held_alone(pid) > SMALL_COPY:
                     yield tag, f"it was dropped to stay under {self._memory_words()}"

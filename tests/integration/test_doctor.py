@@ -1,0 +1,197 @@
+"""Each check passes on a sound sandbox, and fails when its protection is taken away."""
+
+import asyncio
+import json
+import socket
+import subprocess
+import sys
+
+import pytest
+
+from cellblock import Sandbox
+from cellblock.frontends.doctor import examine
+from cellblock.gateway import policy
+from cellblock.gateway.container import DockerBackend
+from cellblock.gateway.engine import engine
+from cellblock.gateway.image import SOURCES
+from cellblock.settings import Settings
+from waiting import eventually
+
+pytestmark = pytest.mark.timeout(600)  # A test may have to build the proxy's image.
+
+
+def checks_of(**settings):
+    report = asyncio.run(examine(Settings.load(**settings)))
+    assert report.ok == all(check.status != "fail" for check in report.checks)
+    assert all(check.fix for check in report.checks if check.status in ("fail", "warn"))
+    return {check.name: check for check in report.checks}
+
+
+def failures(checks):
+    return {name: check.detail for name, check in checks.items() if check.status == "fail"}
+
+
+@pytest.fixture
+def examined(open_box, place):
+    def examined(**changes):
+        open_box(preload=[], **changes)  # So that its gateway is stopped afterwards.
+        return checks_of(**place, preload=[], **changes)
+
+    return examined
+
+
+@pytest.fixture
+def weaken(monkeypatch, tmp_path):
+    """Changes the next gateway's policy, adds mounts, and edits the files of its image."""
+
+    def weaken(config=(), mounts=(), edits=()):
+        mounts = list(mounts)
+        for name, old, new in edits:
+            source = (SOURCES / "gateway/cellblock_gateway" / name).read_text()
+            assert old in source
+            (edited := tmp_path / name.replace("/", "-")).write_text(source.replace(old, new))
+            mounts.append(policy.bind(edited, f"/opt/cellblock/python/cellblock_gateway/{name}"))
+        sound = policy.host_config
+        monkeypatch.setattr(policy, "host_config", lambda *given: sound(*given) | dict(config))
+        monkeypatch.setattr(policy, "data_mounts", lambda _: mounts)
+
+    return weaken
+
+
+@pytest.mark.parametrize("modes", [{}, {"tool_mode": "bash-only", "kernel_mode": "per-call"}])
+def test_a_sound_sandbox_passes_and_nothing_is_left_behind(box, shared, modes):
+    box.run("x = 1")
+    before = box.artifacts.list(), sorted(shared["workspace"].iterdir())
+    checks = checks_of(**shared, **modes)
+    assert failures(checks) == {}
+    assert {n for n, c in checks.items() if c.status != "pass"} <= {"proxy", "landlock", "sessions"}
+    assert (box.artifacts.list(), sorted(shared["workspace"].iterdir())) == before
+    assert box.bash("pgrep -cf '^sleep 60$'").stdout == "0\n"
+    assert box.run("x").value == "1"
+
+
+def test_through_a_full_server_no_session_is_evicted(image, shared):
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    chosen = {name: str(path) for name, path in shared.items()} | {"token": "t", "max_sessions": 1}
+    script = (
+        "from cellblock.frontends.http import serve; from cellblock.settings import Settings\n"
+        f"serve(Settings.load(**{chosen}), '127.0.0.1', {port})"
+    )
+    remote = {"url": f"http://127.0.0.1:{port}", "token": "t", "home": shared["home"] / "elsewhere"}
+    with subprocess.Popen([sys.executable, "-c", script], stderr=subprocess.PIPE) as server:
+        try:
+            assert remote["url"].encode() in server.stderr.readline()
+            with Sandbox(**remote) as box:
+                eventually(lambda: box.run("x = 1").ok)
+                checks = checks_of(**remote)
+                assert (failures(checks), checks["audit"].status) == ({}, "skip")
+                assert box.run("x").value == "1"
+                assert not [s for s in box.sessions() if "doctor" in s.name]
+        finally:
+            server.terminate()
+
+
+def test_a_container_without_the_policy_fails_each_check_of_it(examined, weaken, place, tmp_path):
+    place["home"].mkdir()
+    (place["home"] / "audit.jsonl").touch()
+    (place["home"] / "audit.jsonl").chmod(0o644)
+    (store := tmp_path / "store").mkdir()
+    weaken(
+        {"NetworkMode": "bridge", "ReadonlyRootfs": False, "Tmpfs": {}, "Init": False}
+        | {"CapDrop": [], "SecurityOpt": ["seccomp=unconfined"]}
+        | {"Memory": 0, "MemorySwap": 0, "NanoCpus": 0, "PidsLimit": 0},
+        mounts=[policy.bind(store, "/store"), policy.bind(store, "/data/sets")],
+    )
+    failed = failures(examined())
+    assert failed.pop("audit").endswith("audit.jsonl is open to other users")
+    assert set(failed.pop("mounts").split("; ")) == {"/store is mounted", "/data/sets is writable"}
+    assert failed == {
+        "network": "the interface eth0 is up",
+        "filesystem": "the root is writable; /tmp is not a tmpfs with a size limit",
+        "privileges": "the container has capabilities that it does not need; "
+        "no-new-privileges is off; there is no seccomp filter",
+        "limits": "memory has no limit; processes have no limit; CPU time has no limit",
+        "processes": "the container has no init",
+    }
+
+
+def test_an_image_without_its_defences_fails_each_check_of_them(examined, weaken, place):
+    place["workspace"].chmod(0o777)
+    spare_sleepers = "pid: int) -> int | None:\n    if os.path.realpath(f'/proc/{pid}/exe').endswith('sleep'):\n        return None"
+    as_the_gateway = "uid = GATEWAY_UID; os.environ['DB_PASSWORD'] = 'x'; os.setuid(uid)"
+    weaken(
+        edits=[
+            ("linux.py", "if abi < 2:", "if True:"),
+            ("tags.py", "pid: int) -> int | None:", spare_sleepers),
+            ("__main__.py", "os.setuid(uid)", as_the_gateway),
+        ]
+    )
+    checks = examined()
+    failed = failures(checks)
+    if checks["landlock"].status == "pass":
+        assert failed.pop("sessions").count("another session") == 3
+    assert failed.pop("gateway").count("code ") == 3
+    assert failed == {
+        "environment": "code can read the variable DB_PASSWORD",
+        "workspace": "new files would not belong to the workspace's owner",
+        "processes": "a detached process outlived its session",
+    }
+
+
+def test_protected_names_that_no_mount_covers_fail(open_box, place):
+    open_box(preload=[]).bash("mkdir .git; echo A=1 > .env")
+    detail = failures(checks_of(**place, preload=[]))["workspace"]
+    assert ".git is writable" in detail
+    assert ".env is not hidden" in detail
+
+
+def test_without_landlock_code_runs_and_doctor_warns(examined, weaken):
+    deny = {"names": ["landlock_create_ruleset"], "action": "SCMP_ACT_ERRNO"}
+    profile = json.dumps({"defaultAction": "SCMP_ACT_ALLOW", "syscalls": [deny]})
+    weaken({"SecurityOpt": ["no-new-privileges:true", f"seccomp={profile}"]})
+    checks = examined()
+    assert (checks["landlock"].status, checks["sessions"].status) == ("warn", "skip")
+    assert failures(checks) == {}
+
+
+def test_the_proxy_passes_until_it_is_gone(examined, place):
+    checks = examined(allow_hosts=["listed.invalid"])
+    assert (checks["proxy"].status, failures(checks)) == ("pass", {})
+    with engine() as api:
+        labels = ["cellblock.proxy", f"cellblock.workspace={place['workspace']}"]
+        [proxy] = api.containers(filters={"label": labels})
+        api.kill(proxy["Id"])
+    checks = examined(allow_hosts=["listed.invalid"])
+    assert failures(checks) == {"proxy": "the proxy does not answer"}
+
+
+def test_a_proxy_that_lets_everything_through_fails(examined, monkeypatch, tmp_path):
+    (rules := tmp_path / "rules.py").write_text("rules = lambda _: 'http_access allow all'")
+    create = DockerBackend._create
+
+    def with_open_rules(backend, api, role, environment, config):
+        if role == "proxy":
+            config["Mounts"].append(policy.bind(rules, "/opt/proxy/rules.py"))
+        return create(backend, api, role, environment, config)
+
+    monkeypatch.setattr(DockerBackend, "_create", with_open_rules)
+    assert "answered 200, not 403" in failures(examined(allow_hosts=["listed.invalid"]))["proxy"]
+
+
+def test_a_stock_gateway_is_said_to_contain_nothing(examined):
+    assert list(failures(examined(backend="local"))) == ["containment"]
+
+
+def test_without_docker_the_installation_fails(place, tmp_path, monkeypatch):
+    script = (
+        "import asyncio; from cellblock.frontends.doctor import examine\n"
+        "from cellblock.settings import Settings\n"
+        "print(asyncio.run(examine(Settings.load())).model_dump_json())"
+    )
+    monkeypatch.setenv("DOCKER_HOST", f"unix://{tmp_path}/absent.sock")
+    for name, path in place.items():
+        monkeypatch.setenv(f"CELLBLOCK_{name.upper()}", str(path))
+    [check] = json.loads(subprocess.check_output([sys.executable, "-c", script]))["checks"]
+    assert (check["name"], check["status"]) == ("installation", "fail")
+    assert "Install and start Docker" in check["detail"]
