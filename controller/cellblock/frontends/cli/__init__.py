@@ -44,7 +44,7 @@ def _dispatch() -> int:
     except streams.ReaderGone:
         return Exit.READER_GONE
     except Exception:
-        sys.__excepthook__(*sys.exc_info())  # type: ignore[arg-type]
+        sys.__excepthook__(*sys.exc_info())
         return Exit.BROKEN  # Python's own 1 would put the blame on the user's code.
 
 

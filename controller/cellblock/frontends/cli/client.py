@@ -53,9 +53,9 @@ class Client:
         return self._loop.run_until_complete(then_close())
 
     async def cancellable(self, work: Awaitable[T], message: str = "Cancelled.") -> T:
-        self._work = asyncio.ensure_future(work)
+        task = self._work = asyncio.ensure_future(work)
         try:
-            return await self._work
+            return await task
         except asyncio.CancelledError:
             raise streams.Cancelled(message) from None
         finally:

@@ -104,9 +104,9 @@ def serve(
 ) -> None:
     """Serve the HTTP API, and MCP at /mcp."""
     settings = given.settings()
-    from cellblock.frontends import http
+    from cellblock.frontends.http import serve
 
-    http.serve(settings, host, port)
+    serve(settings, host, port)
 
 
 @command(app, has_json=False)

@@ -1,5 +1,6 @@
 """A call in a terminal: redrawn while it runs, and printed for good when it ends."""
 
+import textwrap
 import time
 from collections.abc import Callable, Iterator
 from contextlib import suppress
@@ -18,6 +19,7 @@ from cellblock.frontends.cli.terminal import MAX_LINE_CHARS, clipped, left_out, 
 from cellblock.models.calls import CellState, Chunk, Display, Progress, Result
 
 SPINNER = "⠋⠙⠹⠸⠼⠴⠦⠧⠇⠏"
+WHOLE_WORDS: dict[str, Any] = {"break_long_words": False, "break_on_hyphens": False}
 STATES = {
     "pending": ("○", "dim"),
     "running": ("", "cyan"),
@@ -161,7 +163,7 @@ class Block:
 
 
 class Unbroken:
-    """A line that the terminal wraps, so that a path or an id in it can be copied whole."""
+    """Text that only the terminal wraps, so that a path or an id in it can be copied whole."""
 
     def __init__(self, text: str, style: str) -> None:
         self._text, self._style = literal(text).plain, style
@@ -194,7 +196,8 @@ class CallView:
                 if block.status != "pending":
                     block.print(self._console, self._album)
             for notice in notices(self.result) if self.result else ():
-                self._console.print(Unbroken(notice, "yellow"), crop=False)
+                lines = textwrap.wrap(notice, self._console.width, **WHOLE_WORDS)
+                self._console.print(Unbroken("\n".join(lines), "yellow"), crop=False)
 
     async def take(self, event: Progress) -> None:
         self._current = event.cell
