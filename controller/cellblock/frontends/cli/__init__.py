@@ -13,8 +13,7 @@ from cellblock.frontends.cli.streams import Cancelled, Exit
 
 
 def main() -> NoReturn:
-    if not {"serve", "mcp", "repl"}.intersection(sys.argv):
-        gc.set_threshold(100_000)  # A short command is mostly imports, which make little garbage.
+    _start_quickly()
     status = _dispatch()
     for stream in filter(None, (sys.stdout, sys.stderr)):
         with suppress(OSError, ValueError):
@@ -22,6 +21,15 @@ def main() -> NoReturn:
     # All is closed by now. Python's own exit would take apart every module first, and would wait
     # for a thread that is writing to a pipe that nobody reads.
     os._exit(status)
+
+
+def _start_quickly() -> None:
+    if not {"serve", "mcp", "repl"}.intersection(sys.argv):
+        gc.set_threshold(100_000)  # A short command is mostly imports, which make little garbage.
+    # Pydantic would read every installed package's metadata, to look for plugins.
+    os.environ.setdefault("PYDANTIC_DISABLE_PLUGINS", "1")
+    # httpx would load its own command line, with Click, Rich and Pygments. It copes without.
+    sys.modules.setdefault("httpx._main", None)  # type: ignore[arg-type]
 
 
 def _dispatch() -> int:

@@ -68,12 +68,12 @@ async def call(
 
             language = "bash" if bash else "python"
             blocks = [Block(RUN_LINES, expand, language=language, **cell) for cell in cells]
-            with CallView(blocks, album) as view:
+            with CallView(blocks, album, is_kept=bool(session)) as view:
                 result = view.result = await client.follow(operation, request, view.take)
         else:
             plain = Plain()
             result = await client.follow(operation, request, plain.take)
-            plain.finish([*map(album.save, result.images), *notices(result)])
+            plain.finish([*map(album.save, result.images), *notices(result, is_kept=bool(session))])
     return result
 
 
@@ -99,10 +99,13 @@ class Plain:
             streams.note("\n" * self._is_mid_line + "\n".join(lines))
 
 
-def notices(result: Result) -> list[str]:
-    """A result's text is a tail, and a notice says which. What a command shows is not that tail."""
+def notices(result: Result, *, is_kept: bool) -> list[str]:
+    """Notices speak of the result's text, a tail, and of a session. A command shows another part
+    of the output, and its session may end with it."""
     tail = r"^Showing lines \S+ of (\d+) \(the last \d+ of (\d+) bytes\)"
-    return [re.sub(tail, r"The output has \1 lines (\2 bytes)", text) for text in result.notices]
+    texts = [re.sub(tail, r"The output has \1 lines (\2 bytes)", text) for text in result.notices]
+    of_later_calls = r" Earlier state is kept[^.]*\.| There was no rescue copy.*"
+    return texts if is_kept else [re.sub(of_later_calls, "", text) for text in texts]
 
 
 class Album:

@@ -53,7 +53,8 @@ class Client:
         return self._loop.run_until_complete(then_close())
 
     async def cancellable(self, work: Awaitable[T], message: str = "Cancelled.") -> T:
-        task = self._work = asyncio.ensure_future(work)
+        task = asyncio.ensure_future(work)
+        self._work = task
         try:
             return await task
         except asyncio.CancelledError:
