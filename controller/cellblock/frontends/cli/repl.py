@@ -115,7 +115,8 @@ def is_finished(code: str) -> bool:
             is_whole = codeop.compile_command(code, symbol="exec") is not None
     except (SyntaxError, ValueError, OverflowError, RecursionError, MemoryError):
         is_whole = not last.rstrip().endswith(":")  # A magic or `await`; the kernel will judge.
-    return is_whole and not (last.strip() and last[0].isspace())
+    is_in_block = re.search(r":\s*(#.*)?\n", code) and re.match(r"\s+\S", last)
+    return is_whole and not is_in_block
 
 
 def _enter(event: KeyPressEvent) -> None:

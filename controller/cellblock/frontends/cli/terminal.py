@@ -82,7 +82,7 @@ def _summary(value: Any) -> Text:
 def compact(value: Any) -> str:
     from pydantic_core import to_json
 
-    return to_json(value).decode()
+    return sanitise(to_json(value).decode())
 
 
 def status_event(event: dict[str, Any]) -> Text:
