@@ -160,8 +160,14 @@ class Controller:
             raise Refused(f"{tool} is not offered here: tool_mode is {excluded_by}.")
 
     async def _call(self, request: ExecuteRequest | BashRequest, feed: Feed | None) -> Result:
+        settings = self.settings
+        if (
+            request.max_media_bytes is not None
+            and request.max_media_bytes < settings.max_media_bytes
+        ):
+            settings = settings.model_copy(update={"max_media_bytes": request.max_media_bytes})
         call, cwd = (
-            Call(request, self.settings, self.store, feed),
+            Call(request, settings, self.store, feed),
             self.workspace.folder(request.cwd),
         )
         return await self.sessions.call(
@@ -190,7 +196,7 @@ class Controller:
             return result
 
     async def _list_sessions(self, _: Nothing) -> SessionList:
-        return self.sessions.listing()
+        return await self.sessions.live()
 
     async def _interrupt(self, ref: SessionRef) -> Done:
         return self.sessions.interrupt(ref)

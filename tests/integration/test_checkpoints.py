@@ -7,12 +7,12 @@ import secrets
 import time
 
 import pytest
-from waiting import eventually
 
 from cellblock import Sandbox
 from cellblock.controller import Controller
 from cellblock.errors import Conflict, InvalidRequest, NotFound
 from cellblock.settings import Settings
+from waiting import eventually
 
 TREASURE = """
 import ctypes, os, numpy as np, pandas as pd

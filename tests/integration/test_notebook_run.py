@@ -10,9 +10,9 @@ import pytest
 from nbclient import NotebookClient
 from nbclient.exceptions import CellExecutionError
 from nbformat import v4
-from waiting import eventually
 
 from cellblock.errors import Refused
+from waiting import eventually
 
 SAME_AS_NBCLIENT = [
     *("Check History in Memory", "Clear Output", "Empty Cell", "Error", "Factorials", "HelloWorld"),
@@ -50,7 +50,9 @@ def outputs(notebook):
                 merged[-1]["text"] += output["text"]
             else:
                 merged.append(output)
-        text = re.sub(r"0x[0-9a-f]+|\d{4}-\d\d-\d\dT[\d:.]+", "", json.dumps(merged, sort_keys=True))
+        text = re.sub(
+            r"0x[0-9a-f]+|\d{4}-\d\d-\d\dT[\d:.]+", "", json.dumps(merged, sort_keys=True)
+        )
         cells.append((cell.get("execution_count"), text))
     return cells
 

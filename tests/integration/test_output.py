@@ -6,9 +6,9 @@ import subprocess
 import sys
 
 import pytest
-from waiting import eventually
 
 from cellblock import CellState, Chunk, Display, Result, Sandbox
+from waiting import eventually
 
 WRITERS = [
     "print(n)",

@@ -37,6 +37,9 @@ class CallRequest(Request):
     reset: bool = Field(False, description="Start with a new kernel.")
     session: SessionName | None = Field(None, description="Without it, nothing is kept.")
     env: Env | None = None
+    max_media_bytes: int | None = Field(
+        None, ge=0, le=2**53, description="Lowers that setting for this call."
+    )
 
 
 class ExecuteRequest(CallRequest):

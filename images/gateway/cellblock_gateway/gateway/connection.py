@@ -1,6 +1,7 @@
 """A client's WebSocket, in Jupyter's binary protocol."""
 
 import asyncio
+import struct
 from contextlib import suppress
 from typing import Any
 
@@ -10,7 +11,7 @@ from jupyter_server.services.kernels.connection.base import (
     deserialize_msg_from_ws_v1,
     serialize_msg_to_ws_v1,
 )
-from tornado.websocket import WebSocketClosedError
+from tornado.iostream import StreamClosedError
 
 from cellblock_gateway.gateway.kernel import Kernel
 from cellblock_gateway.gateway.relay import Message, publication
@@ -45,9 +46,22 @@ class Connection(BaseKernelWebsocketConnection):
 
     async def write(self, messages: list[Message]) -> None:
         """Returns once the socket has taken it all, which is what slows a kernel that prints."""
-        with suppress(WebSocketClosedError):
-            writes = [
-                self.websocket_handler.write_message(serialize_msg_to_ws_v1(parts, channel), True)
-                for channel, parts in messages
-            ]
-            await asyncio.gather(*writes, return_exceptions=True)
+        if not (connection := self.websocket_handler.ws_connection) or connection.is_closing():
+            return
+        # `write_message` would spend a task and a system call on each message.
+        pieces = []
+        for channel, parts in messages:
+            payload = serialize_msg_to_ws_v1(parts, channel)
+            pieces += [_binary_frame_header(len(payload)), payload]
+        with suppress(StreamClosedError):
+            await connection.stream.write(b"".join(pieces))  # type: ignore[union-attr]
+
+
+def _binary_frame_header(size: int) -> bytes:
+    if size < 126:
+        return struct.pack("!BB", 0x82, size)
+    return (
+        struct.pack("!BBH", 0x82, 126, size)
+        if size < 1 << 16
+        else struct.pack("!BBQ", 0x82, 127, size)
+    )

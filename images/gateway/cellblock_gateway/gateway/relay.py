@@ -8,9 +8,9 @@ nothing between requests, so a writer that outruns its reader blocks on a full p
 import asyncio
 import codecs
 import fcntl
+import itertools
 import os
 import secrets
-import uuid
 from collections import deque
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
@@ -31,11 +31,12 @@ CHANNELS = {b"shell": "shell", b"stdin": "stdin", b"iopub": "iopub", b"idle": "i
 
 # No pipe holds more than this, so one read empties it and never cuts a marker in two.
 _scratch = memoryview(bytearray(1 << 20))
+_published = itertools.count()
 
 
 def publication(kind: str, content: Any, parent: bytes = b"{}", metadata: Any = None) -> Message:
     header = {
-        "msg_id": uuid.uuid4().hex,
+        "msg_id": f"gateway_{next(_published)}",
         "msg_type": kind,
         "username": "gateway",
         "session": "gateway",

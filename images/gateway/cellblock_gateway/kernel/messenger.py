@@ -1,5 +1,6 @@
 """Carries a kernel's Jupyter messages to the gateway, in order with what it has printed."""
 
+import itertools
 import json
 import os
 import re
@@ -27,8 +28,8 @@ class Messenger(Session):
         self.channel = channel
         self.marker = marker
         self.pipes = (os.dup(1), os.dup(2))  # Code may redirect 1 and 2.
-        self.pid = os.getpid()
-        self.session = uuid.uuid4().hex
+        self.owner = os.getpid()
+        self._id, self._numbers = uuid.uuid4().hex, itertools.count()
         self.sender: int | None = None
         self.interrupt_is_due = False
         self._lock = threading.RLock()
@@ -54,14 +55,28 @@ class Messenger(Session):
             "buffers": [],
         }
 
-    def msg_header(self, msg_type: str) -> dict[str, Any]:
-        return {
-            "msg_id": self.msg_id,
+    def msg(  # type: ignore[override]
+        self,
+        msg_type: str,
+        content: dict[str, Any] | None = None,
+        parent: dict[str, Any] | None = None,
+        metadata: dict[str, Any] | None = None,
+    ) -> dict[str, Any]:
+        header = {
+            "msg_id": f"{self._id}_{next(self._numbers)}",
             "msg_type": msg_type,
             "username": "sandbox",
-            "session": self.session,
+            "session": self._id,
             "date": datetime.now(UTC),
             "version": "5.3",
+        }
+        return {
+            "header": header,
+            "msg_id": header["msg_id"],
+            "msg_type": msg_type,
+            "parent_header": parent.get("header", parent) if parent else {},
+            "metadata": metadata or {},
+            "content": content or {},
         }
 
     def send(
@@ -78,7 +93,7 @@ class Messenger(Session):
         if isinstance(message, str):
             message = self.msg(message, content, parent, metadata=metadata)
         kind, content = message["header"]["msg_type"], message["content"]
-        if os.getpid() != self.pid:
+        if os.getpid() != self.owner:
             # A forked child's packets would interleave with the kernel's.
             if kind == "display_data":
                 print(content["data"].get("text/plain", ""))

@@ -20,7 +20,7 @@ from traitlets.config import Config
 from cellblock_gateway import tags
 from cellblock_gateway.channel import Channel
 from cellblock_gateway.kernel import checkpoint, forksafety
-from cellblock_gateway.kernel.ipython import IDLE_OOM_SCORE, Kernel
+from cellblock_gateway.kernel.kernel import IDLE_OOM_SCORE, Kernel
 from cellblock_gateway.kernel.messenger import Messenger
 
 # Variables that Python or a preloaded library has already read.

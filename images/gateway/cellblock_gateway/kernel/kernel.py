@@ -1,0 +1,129 @@
+"""ipykernel's kernel, adjusted for a process with one thread and interrupts that always land."""
+
+import asyncio
+import os
+import signal
+import sys
+import threading
+from typing import Any
+
+from ipykernel.ipkernel import IPythonKernel
+from IPython.core.interactiveshell import ExecutionResult
+from traitlets import Type
+
+from cellblock_gateway.kernel.messenger import Messenger
+from cellblock_gateway.kernel.shell import Shell
+
+# When memory runs out, a running kernel goes before an idle one. The fork server ranks one that is
+# growing above both.
+RUNNING_OOM_SCORE, IDLE_OOM_SCORE = b"300", b"100"
+
+
+class Kernel(IPythonKernel):
+    shell_class = Type(Shell)
+    shell: Shell
+    session: Messenger
+    oom_score_file: int
+
+    def __init__(self, **options: Any) -> None:
+        super().__init__(_execute_sleep=0.0, **options)
+        self._executing = self._interrupted = False
+        self._cell: asyncio.Task[Any] | None = None
+
+    def pre_handler_hook(self) -> None:
+        self._interrupted = False
+
+    def post_handler_hook(self) -> None:
+        signal.signal(signal.SIGINT, self.on_interrupt)  # The cell may have put in its own.
+
+    def on_interrupt(self, *_: object) -> None:
+        """Stop the cell, whether it is about to start, blocks or awaits. Otherwise do nothing."""
+        self._interrupted = True
+        if not self._executing:
+            return
+        if self.session.sender == threading.get_ident():
+            self.session.interrupt_is_due = True
+            return
+        if self._cell and not self._cell.get_coro().cr_running:  # type: ignore[union-attr]
+            loop = self._cell.get_loop()
+            loop.call_soon_threadsafe(self._cancel_cell)
+            if asyncio.current_task(loop) is None:  # Otherwise another task is holding the loop.
+                return
+        raise KeyboardInterrupt
+
+    def _cancel_cell(self) -> None:
+        if self._cell and self._executing and self._interrupted:
+            self._cell.cancel()
+
+    async def do_execute(  # type: ignore[override]
+        self, code: str, silent: bool, store_history: bool, allow_stdin: bool, user_expressions: Any
+    ) -> dict[str, Any]:
+        """ipykernel's own runs an awaiting cell in a task that blocking code makes deaf to
+        interrupts, and transforms every cell twice."""
+        shell: Any = self.shell
+        shell._last_traceback, shell._last_traceback_during_displayhook = None, False
+        self._cell = asyncio.current_task()
+        self._forward_input(allow_stdin)
+        os.write(self.oom_score_file, RUNNING_OOM_SCORE)
+        try:
+            try:
+                self._executing = True
+                if self._interrupted:
+                    raise KeyboardInterrupt
+                result = await self._run_cell(code, silent, store_history)
+                error = (
+                    result.error_in_exec
+                    if result.error_before_exec is None
+                    else result.error_before_exec
+                )
+            finally:
+                self._executing = False
+        except BaseException as escaped:
+            error = escaped
+        if os.getpid() != self.session.owner:
+            os._exit(0)  # The cell forked, and this is the child running off its end.
+        os.write(self.oom_score_file, IDLE_OOM_SCORE)
+        self._restore_input()
+        failed = error is not None or shell._last_traceback_during_displayhook
+        reply = {
+            "status": "error" if failed else "ok",
+            "execution_count": shell.execution_count - 1,
+            "user_expressions": {} if failed else shell.user_expressions(user_expressions),
+            "payload": shell.payload_manager.read_payload(),
+        }
+        shell.payload_manager.clear_payload()
+        if failed:
+            reply |= {"ename": type(error).__name__, "evalue": _message(error), "traceback": []}
+        return reply
+
+    async def _run_cell(self, code: str, silent: bool, store_history: bool) -> ExecutionResult:
+        shell, result = self.shell, None
+        try:
+            transformed, failure = shell.transform_cell(code), None
+        except Exception:
+            transformed, failure = code, sys.exc_info()
+        try:
+            result = await shell.run_cell_async(
+                code,
+                store_history,
+                silent,
+                transformed_cell=transformed,
+                preprocessing_exc_tuple=failure,
+            )
+            return result
+        finally:
+            shell.events.trigger("post_execute")
+            if not silent:
+                shell.events.trigger("post_run_cell", result)
+
+    def _input_request(self, prompt: str, ident: Any, parent: Any, password: bool = False) -> str:
+        """Nobody can answer, so the request is only announced."""
+        self.session.send(None, "input_request", {"prompt": prompt, "password": password}, parent)
+        raise EOFError
+
+
+def _message(error: BaseException | None) -> str:
+    try:
+        return str(error)[:2000]  # The whole of it has gone out in an `error` message.
+    except Exception:
+        return ""

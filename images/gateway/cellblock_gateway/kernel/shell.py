@@ -1,0 +1,72 @@
+"""IPython's shell, adjusted to keep no output and to spend little time on a cell."""
+
+import os
+import re
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+from ipykernel.displayhook import ZMQShellDisplayHook
+from ipykernel.zmqshell import ZMQInteractiveShell
+from IPython.core.autocall import IPyAutocall
+from IPython.core.macro import Macro
+from traitlets import Type
+
+_FIRST_NAME = re.compile(r"[A-Za-z_]\w*")
+# All that IPython's own syntax, or a pasted prompt, could look like.
+_MAYBE_IPYTHON = re.compile(
+    r"^[^\S\n]*(?:[%!?,;/>]|\.\.\.|In \[)|=[^\S\n]*[%!]|\?[^\S\n]*$"
+    r"|[\r\f\v\x1c-\x1e\x85\u2028\u2029]",
+    re.MULTILINE,
+)
+
+
+class ValueHook(ZMQShellDisplayHook):
+    """Keeps `_`, `__` and `___`, and lets every older value go."""
+
+    def __init__(self, **options: Any) -> None:
+        super().__init__(**options)
+        self.do_full_cache = 0
+
+    def log_output(self, format_dict: dict[str, Any]) -> None:
+        pass
+
+
+class Shell(ZMQInteractiveShell):
+    displayhook_class = Type(ValueHook)
+
+    def __init__(self, **options: Any) -> None:
+        super().__init__(**options)
+        self._stock_transformers = self._transformers()
+
+    def transform_cell(self, raw_cell: str) -> str:
+        """Tokenising a cell takes longer than running most, so plain Python is left as it is."""
+        if self.is_plain_python(raw_cell):
+            return raw_cell if raw_cell.endswith("\n") else raw_cell + "\n"
+        return str(super().transform_cell(raw_cell))
+
+    def is_plain_python(self, raw_cell: str) -> bool:
+        first = _FIRST_NAME.match(raw_cell)
+        return bool(
+            first
+            and not _MAYBE_IPYTHON.search(raw_cell)
+            and not self.find_line_magic(first[0])
+            and not isinstance(self.user_ns.get(first[0]), Macro | IPyAutocall)
+            and not self.autocall
+            and self._transformers() == self._stock_transformers
+        )
+
+    def _transformers(self) -> list[object]:
+        own = self.input_transformer_manager
+        lists = (own.cleanup_transforms, own.line_transforms, own.token_transformers)
+        return [
+            transformer for each in (*lists, self.input_transformers_post) for transformer in each
+        ]
+
+    def init_environment(self) -> None:
+        os.environ.update(TERM="dumb", PAGER="cat", GIT_PAGER="cat")
+
+    def _tee(self, channel: str) -> AbstractContextManager[None]:  # type: ignore[override]
+        return nullcontext()  # IPython would keep a copy of all that is printed.
+
+    def _format_exception_for_storage(self, *_: Any, **__: Any) -> dict[str, Any]:
+        return {}
