@@ -13,7 +13,8 @@ from cellblock_gateway.kernel.shell import Shell
 
 PIECES = [
     *("x", "print(1)", "ls", "cd", "exit", "time", "é", "x.y", "In [1]: ", ">>> ", "... ", "# no"),
-    *(" = ", "=", " % ", "%pwd", "%%time", "!ls", "!=", "?", ",", ";", "/", "(", ")", "'''", "if x:"),
+    *(" = ", "=", " % ", "%pwd", "%%time", "!ls", "!=", "?", ",", ";", "/", "(", ")"),
+    *("'''", "if x:"),
     *("\\n", "\\n", "\\n", " ", "    ", "\\\\\\n", "\\r\\n", "\\f"),
 ]
 shell = Shell.instance(config=Config(HistoryManager={"enabled": False}))
@@ -27,7 +28,7 @@ def outcome(transform, cell):
 
 for _ in range(5000):
     cell = "".join(choose.choices(PIECES, k=choose.randint(1, 6)))
-    ours, stock = outcome(Shell.transform_cell, cell), outcome(InteractiveShell.transform_cell, cell)
+    ours, stock = (outcome(kind.transform_cell, cell) for kind in (Shell, InteractiveShell))
     # Where the stock one fails, so does the compiler, with the same kind of error.
     assert ours == stock or issubclass(stock, SyntaxError), (cell, ours, stock)
     shortcuts += shell.is_plain_python(cell)

@@ -1,12 +1,17 @@
 """Does once, before any fork, the work that each kernel would otherwise repeat."""
 
+import gc
 import importlib
 import os
 import shutil
 import sys
 import traceback
+from collections import deque
+from collections.abc import Callable
+from functools import partial
 
 from cellblock_gateway import cgroup
+from cellblock_gateway.kernel import forksafety
 
 HOME = "/tmp/forkserver"
 
@@ -32,26 +37,36 @@ def prepare_environment() -> None:
     )
 
 
-def preload(modules: list[str]) -> set[str]:
-    """Import `modules`, and return the names of all the packages that came with them."""
-    before = set(sys.modules)
-    for module in modules:
+class Preloader:
+    """Works in steps, so that a call which is waiting for the very first kernel need not wait for
+    libraries that it may never import."""
+
+    def __init__(self, modules: list[str]) -> None:
+        self.steps: deque[Callable[[], object]] = deque(
+            [*(partial(importlib.import_module, name) for name in modules), _draw_once]
+        )
+        self._before = set(sys.modules)
+        self._settle()
+
+    def step(self) -> None:
         try:
-            importlib.import_module(module)
+            self.steps.popleft()()
         except Exception:
             traceback.print_exc()  # A cell that imports it gets the same error.
-    if "matplotlib.pyplot" in sys.modules:
-        _draw_once()
-    return {name for name in sys.modules.keys() - before if "." not in name}.difference(
-        sys.stdlib_module_names
-    )
+        self._settle()
+
+    def _settle(self) -> None:
+        new = {name for name in sys.modules.keys() - self._before if "." not in name}
+        self.packages = new - sys.stdlib_module_names
+        self.open_files = forksafety.files_being_read()
+        gc.freeze()  # Or each kernel's collector would write to, and so copy, the shared pages.
 
 
 def _draw_once() -> None:
     """The first figure loads the backend, the fonts and the PNG writer."""
     from IPython.core.pylabtools import print_figure
 
-    pyplot = sys.modules["matplotlib.pyplot"]
-    pyplot.plot([0, 1])
-    print_figure(pyplot.gcf())
-    pyplot.close("all")
+    if pyplot := sys.modules.get("matplotlib.pyplot"):
+        pyplot.plot([0, 1])
+        print_figure(pyplot.gcf())
+        pyplot.close("all")

@@ -30,8 +30,9 @@ class Watched(NamedTuple):
 
 
 class ForkServer:
-    def __init__(self, link: socket.socket) -> None:
+    def __init__(self, link: socket.socket, preloader: preload.Preloader) -> None:
         self._gateway = Channel(link)
+        self._preloader = preloader
         self._watchdog = Watchdog()
         self._last_tag = tags.FIRST
         self._live: set[int] = set()
@@ -51,7 +52,7 @@ class ForkServer:
                 request = orjson.loads(packet[0])
                 if request["op"] != "fork":
                     getattr(self, f"_{request.pop('op')}")(**request)
-                elif descriptors := self._fork():
+                elif descriptors := self._fork(request["in_a_hurry"]):
                     signal.set_wakeup_fd(-1)
                     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
                     for descriptor in (wake_up, alarm, self._gateway.socket.detach()):
@@ -61,14 +62,17 @@ class ForkServer:
             if time.monotonic() >= next_patrol:
                 self._patrol()
                 next_patrol = time.monotonic() + PATROL_SECONDS
-            patience = PATROL_SECONDS if self._live else None
-            if (
-                wake_up
-                in select.select([self._gateway.socket.fileno(), wake_up], [], [], patience)[0]
-            ):
+            patience = PATROL_SECONDS if self._live else 0 if self._preloader.steps else None
+            watched = [self._gateway.socket.fileno(), wake_up]
+            readable, _, _ = select.select(watched, [], [], patience)
+            if wake_up in readable:
                 os.read(wake_up, 1 << 16)
+            elif self._preloader.steps and not readable:
+                self._preloader.step()
 
-    def _fork(self) -> list[int] | None:
+    def _fork(self, in_a_hurry: bool) -> list[int] | None:
+        while self._preloader.steps and not in_a_hurry:
+            self._preloader.step()
         descriptors = self._gateway.take_descriptors(3)
         try:
             with warnings.catch_warnings(action="ignore"):  # Of threads that OpenBLAS has ended.
@@ -165,15 +169,14 @@ def main(link: socket.socket) -> None:
     from cellblock_gateway.kernel.process import KernelProcess
 
     process = KernelProcess()
-    process.preloaded = preload.preload(modules)
-    gc.freeze()  # Otherwise each kernel's collector would write to, and so copy, the shared pages.
-    gc.enable()
-    files = forksafety.files_being_read()
-    request, descriptors = ForkServer(link).serve()
+    preloader = preload.Preloader(modules)
+    request, descriptors = ForkServer(link, preloader).serve()
 
+    gc.enable()
+    process.preloaded = preloader.packages
     tags.wear(request["tag"])
     linux.prctl(linux.PR_SET_DUMPABLE, 1)  # setuid() took away the kernel's own /proc files.
-    forksafety.reopen(files)
+    forksafety.reopen(preloader.open_files)
     folders.move_in(request["family"])
     if random := sys.modules.get("numpy.random"):
         random.seed()  # The standard library's generator does this by itself.

@@ -116,7 +116,7 @@ class Kernel(Configurable):
 
     async def restart(self) -> None:
         """Replace the process with an empty one. Checkpoints that have a name stay."""
-        await self._replace(await self.launch(self._server.link))
+        await self._replace(await self.launch(self._server.link, in_a_hurry=False))
         self._terms |= {"rescue": False, "label": "the session's start"}
         self.checkpoints.drop_rescue()
 

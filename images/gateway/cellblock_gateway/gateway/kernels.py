@@ -22,9 +22,11 @@ class Kernels(MappingKernelManager):
         super().__init__(root_dir="/", **options)
         self.last_ended = time.monotonic()
 
-    async def start_kernel(self, **_: Any) -> str:  # type: ignore[override]
+    async def start_kernel(self, kernel_name: str, **_: Any) -> str:  # type: ignore[override]
         try:
-            return await self._add(uuid.uuid4().hex[:16], self.server.link)
+            return await self._add(
+                uuid.uuid4().hex[:16], self.server.link, in_a_hurry=kernel_name == "python3-now"
+            )
         except (ForkRefused, OSError) as error:
             raise HTTPError(500, f"No kernel could be forked: {error}") from None
 
