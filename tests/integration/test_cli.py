@@ -144,3 +144,14 @@ def test_with_a_url_commands_talk_to_that_controller(shared, place):
         assert "~cli" not in remote("session", "list")[1]
         status, _, err = remote("run", "1", CELLBLOCK_TOKEN="wrong")
         assert (status, "token" in err, len(err.splitlines())) == (125, True, 1)
+
+
+def test_ctrl_c_stops_a_notebook_and_keeps_its_outputs(cellblock, box):
+    code = "import time; print(6 * 7); open('begun', 'w').close(); time.sleep(60)"
+    box.notebooks.create("slow.ipynb")
+    box.notebooks.edit("slow.ipynb", action="insert", cell_index=0, content=code)
+    with cellblock.started("notebook", "run", "slow.ipynb") as process:
+        eventually((cellblock.workspace / "begun").exists)
+        process.send_signal(signal.SIGINT)
+        assert (process.wait(), "go into slow.ipynb" in process.stderr.read()) == (130, True)
+    assert box.notebooks.read("slow.ipynb", cell_index=0).cells[0].output.startswith("42")

@@ -1,4 +1,5 @@
 import json
+import re
 import subprocess
 import sys
 from importlib.metadata import version
@@ -8,7 +9,7 @@ import pytest
 from cellblock.gateway.image import image_tag
 from cellblock.models.calls import MAX_CODE_CHARS
 from cellblock.settings import Settings
-from commands import Command
+from commands import CELLBLOCK, Command
 
 
 @pytest.fixture
@@ -50,6 +51,8 @@ def test_version(cellblock):
         ("run --bash ls pwd", {}, 2, "one command"),
         ("repl", {}, 2, "needs a terminal"),
         ("session close nobody", {}, 2, "no session 'nobody'"),
+        ("session fork nobody twin", {}, 2, "no session 'nobody'"),
+        ("run --workspace= 1", {}, 2, "--workspace is empty"),
         ("notebook delete a.ipynb", {}, 2, "--index or --id"),
     ],
 )
@@ -136,3 +139,10 @@ def test_doctor_fails_without_docker_and_says_how_to_fix_it(cellblock):
     assert status == 1
     assert "fail" in out
     assert "Fix: " in out
+
+
+def test_a_deleted_current_folder_is_named(cellblock):
+    words = ["sh", "-c", 'rmdir "$PWD" && exec "$@"', "sh", *CELLBLOCK, "run", "1"]
+    done = subprocess.run(words, cwd=cellblock.workspace, env=cellblock.env, capture_output=True)
+    assert done.returncode == 2
+    assert re.fullmatch(rb"Error: .*folder.*\n", done.stderr)

@@ -13,6 +13,10 @@ from cellblock.frontends.cli.streams import Cancelled, Exit
 
 
 def main() -> NoReturn:
+    # Were a standard descriptor closed, the next file to be opened would be taken for it.
+    while (descriptor := os.open(os.devnull, os.O_RDWR)) <= streams.STDERR:
+        pass
+    os.close(descriptor)
     _start_quickly()
     status = _dispatch()
     for stream in filter(None, (sys.stdout, sys.stderr)):
@@ -51,6 +55,8 @@ def _dispatch() -> int:
         return _report(error, Exit.USAGE if isinstance(error, InvalidRequest) else Exit.BROKEN)
     except streams.ReaderGone:
         return Exit.READER_GONE
+    except OSError as error:
+        return _report(CellblockError(str(error)), Exit.BROKEN)
     except Exception:
         sys.__excepthook__(*sys.exc_info())
         return Exit.BROKEN  # Python's own 1 would put the blame on the user's code.

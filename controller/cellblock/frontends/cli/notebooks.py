@@ -129,9 +129,11 @@ def run(
     request = RUN_NOTEBOOK.request.of(
         path=path, output=output, session=session, timeout=timeout, cwd=cwd, env=variables(env)
     )
-    client, status = Client(given.settings()), None
+    client, status, has_begun = Client(given.settings()), None, False
 
     async def on_progress(event: "Progress") -> None:
+        nonlocal has_begun
+        has_begun = True
         if status:
             status(f"Running cell {event.cell} of {path}")
 
@@ -140,7 +142,11 @@ def run(
             from cellblock.frontends.cli.terminal import working
 
             status = shown.enter_context(working(f"Starting {path}"))
-        ran = client.drive(client.follow(RUN_NOTEBOOK, request, on_progress))
+        try:
+            ran = client.drive(client.follow(RUN_NOTEBOOK, request, on_progress))
+        except streams.Cancelled as error:
+            kept = f"The outputs so far go into {output or path}." if has_begun else "Nothing ran."
+            raise streams.Cancelled(f"{error} {kept}") from None
     summary, _, rest = ran.text.partition("\n")
     show(ran, summary)
     if not given.as_json:

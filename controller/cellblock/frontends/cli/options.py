@@ -43,10 +43,18 @@ class Given:
     workspace: str | None = None
     as_json: bool = False
 
+    def take(self, workspace: str | None, as_json: bool = False) -> None:
+        if workspace == "":  # As from a shell variable that is not set.
+            raise InvalidRequest("--workspace is empty. For the current folder, give `.`.")
+        self.workspace, self.as_json = workspace or self.workspace, as_json
+
     def settings(self, defaults: dict[str, Any] | None = None) -> "Settings":
         from cellblock.settings import Settings
 
-        return Settings.load(defaults, workspace=self.workspace)
+        try:
+            return Settings.load(defaults, workspace=self.workspace)
+        except FileNotFoundError:  # From resolving a relative path.
+            raise InvalidRequest("The current folder has been deleted. Go to another.") from None
 
 
 given = Given()
@@ -67,7 +75,7 @@ def group(name: str, summary: str) -> Typer:
 
 
 def enter(context: Context, workspace: Workspace = None) -> None:
-    given.workspace = workspace or given.workspace
+    given.take(workspace)
     if not context.invoked_subcommand:
         from cellblock.frontends.cli import streams
 
@@ -83,7 +91,7 @@ def command(
     def add(function: Command) -> Command:
         @wraps(function)
         def call(*, workspace: str | None = None, as_json: bool = False, **own: Any) -> int | None:
-            given.workspace, given.as_json = workspace or given.workspace, as_json
+            given.take(workspace, as_json)
             return function(**own)
 
         shared = [*inspect.signature(call, follow_wrapped=False).parameters.values()]

@@ -4,6 +4,7 @@ from typing import Annotated
 
 from typer import Argument
 
+from cellblock.errors import NotFound
 from cellblock.frontends.cli.options import Cwd, SessionName, command, group, perform
 from cellblock.frontends.cli.streams import table
 
@@ -48,16 +49,26 @@ def close(session: SessionName, cwd: Cwd = None) -> None:
 @command(app)
 def checkpoint(session: SessionName, name: Name, cwd: Cwd = None) -> None:
     """Keep a session's variables as checkpoint NAME."""
-    perform("CHECKPOINT", session=session, name=name, cwd=cwd)
+    perform("CHECKPOINT", session=_existing(session), name=name, cwd=cwd)
 
 
 @command(app)
 def restore(session: SessionName, name: Name, cwd: Cwd = None) -> None:
     """Return a session to checkpoint NAME."""
-    perform("RESTORE", session=session, name=name, cwd=cwd)
+    perform("RESTORE", session=_existing(session), name=name, cwd=cwd)
 
 
 @command(app)
 def fork(session: SessionName, name: Name, cwd: Cwd = None) -> None:
     """Make a second session, NAME, with the same variables."""
-    perform("FORK", session=session, name=name, cwd=cwd)
+    perform("FORK", session=_existing(session), name=name, cwd=cwd)
+
+
+def _existing(session: str) -> str:
+    """The controller would start a session that it does not know. Here that is a typing slip."""
+    from cellblock.frontends.cli.client import ask
+    from cellblock.models.operations import LIST_SESSIONS
+
+    if all(each.name != session for each in ask(LIST_SESSIONS).sessions):
+        raise NotFound(f"There is no session {session!r}. See `cellblock session list`.")
+    return session
