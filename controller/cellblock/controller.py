@@ -34,7 +34,6 @@ from cellblock.output.pages import BLOCK, Pages
 from cellblock.output.sanitiser import sanitise
 from cellblock.output.store import Store
 from cellblock.sessions.call import Call
-from cellblock.sessions.hostshell import run_on_host
 from cellblock.sessions.service import Sessions
 from cellblock.settings import Settings
 from cellblock.storage import private_folder
@@ -186,14 +185,7 @@ class Controller:
             return await self._call(request, feed)
         except PythonUnusable as problem:
             call = Call(request, self.settings, self.store, feed)
-            cwd = self.workspace.root / self.workspace.folder(request.cwd)
-            env = self.backend.environment() | (request.env or {})
-            self.audit.require("call", session=request.session, contained=False, code=call.code)
-            running = call.run_with(lambda _, *rest: run_on_host(request.command, cwd, env, *rest))
-            await to_the_end(running, call.stop)
-            result = call.result("kept", [f"Only bash is available: {problem}"], [])
-            self.audit.note("result", session=request.session, status=result.status)
-            return result
+            return await self.sessions.call_on_host(call, request, str(problem))
 
     async def _list_sessions(self, _: Nothing) -> SessionList:
         return await self.sessions.live()

@@ -2,7 +2,15 @@
 
 from typing import Annotated, Any, Self
 
-from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationError
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    ConfigDict,
+    Field,
+    ValidationError,
+    ValidatorFunctionWrapHandler,
+    WrapValidator,
+)
 
 from cellblock.errors import InvalidRequest, explain
 
@@ -42,12 +50,32 @@ def _encodable(text: str) -> str:
     return text
 
 
+def _explained(words: str) -> WrapValidator:
+    """pydantic's own message for a pattern is the pattern."""
+
+    def check(value: Any, validate: ValidatorFunctionWrapHandler) -> Any:
+        try:
+            return validate(value)
+        except ValidationError as error:
+            if error.errors()[0]["type"] == "string_pattern_mismatch":
+                raise ValueError(words) from None
+            raise
+
+    return WrapValidator(check)
+
+
+_NAME = "[A-Za-z0-9_][A-Za-z0-9_.-]{0,63}"
+_AS_A_NAME = _explained("should be 1 to 64 letters, digits and _.-, and not start with . or -")
+_AS_A_VARIABLE = _explained("should be letters, digits and _, and not start with a digit")
+_WITHOUT_NUL = _explained("should hold no NUL character")
+
 Text = Annotated[str, AfterValidator(_encodable)]
-PathText = Annotated[str, Field(min_length=1, max_length=4096, pattern=r"^[^\x00]*$")]
-EnvName = Annotated[str, Field(pattern=r"^[A-Za-z_][A-Za-z0-9_]*$", max_length=256)]
-EnvValue = Annotated[str, Field(pattern=r"^[^\x00]*$", max_length=32_000)]
-Env = Annotated[dict[EnvName, EnvValue], Field(max_length=256)]
-Name = Annotated[str, Field(pattern=r"^[A-Za-z0-9_][A-Za-z0-9_.-]{0,63}$")]
+# Linux takes 128 KiB for one argument or variable, and a character may be four bytes.
+Argument = Annotated[str, Field(pattern=r"^[^\x00]*$", max_length=32_000), _WITHOUT_NUL]
+PathText = Annotated[str, Field(pattern=r"^[^\x00]*$", min_length=1, max_length=4096), _WITHOUT_NUL]
+EnvName = Annotated[str, Field(pattern=r"^[A-Za-z_][A-Za-z0-9_]*$", max_length=256), _AS_A_VARIABLE]
+Env = Annotated[dict[EnvName, Argument], Field(max_length=256)]
+Name = Annotated[str, Field(pattern=f"^{_NAME}$"), _AS_A_NAME]
 
 # A leading "~" marks an unnamed session: it has no record, and ends with its controller.
-SessionName = Annotated[str, Field(pattern=r"^~?[A-Za-z0-9_][A-Za-z0-9_.-]{0,63}$")]
+SessionName = Annotated[str, Field(pattern=f"^~?{_NAME}$"), _AS_A_NAME]

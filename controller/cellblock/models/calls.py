@@ -7,7 +7,7 @@ from pydantic import BeforeValidator, Field, PlainSerializer
 
 from cellblock.errors import CallFailed
 from cellblock.models.artifacts import Artifact
-from cellblock.models.base import Env, PathText, Request, Response, SessionName, Text
+from cellblock.models.base import Argument, Env, PathText, Request, Response, SessionName, Text
 
 MAX_CELLS = 1000
 # Even when each character takes six bytes in JSON, a cell fits a gateway's 10 MiB message.
@@ -47,7 +47,7 @@ class ExecuteRequest(CallRequest):
 
 
 class BashRequest(CallRequest):
-    command: Text = Field(max_length=100_000, pattern=r"^[^\x00]*$")
+    command: Argument
 
 
 class CellError(Response):
