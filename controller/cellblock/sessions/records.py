@@ -22,8 +22,11 @@ MAX_PENDING = 10
 REMEMBERED_SECONDS = 30 * 86400
 
 
-class Record(BaseModel):
+class Versioned(BaseModel):
     format: int = FORMAT
+
+
+class Record(Versioned):
     name: str
     cwd: str
     env: dict[str, str] = {}
@@ -87,14 +90,13 @@ class Records:
 
 def read(descriptor: int, name: str, cwd: str) -> Record:
     stored = os.pread(descriptor, os.fstat(descriptor).st_size, 0)
-    record = Record(name=name, cwd=cwd)
     try:
-        record = Record.model_validate_json(stored) if stored else record
+        if stored and Versioned.model_validate_json(stored).format > FORMAT:
+            raise StorageError(f"Session {name!r} was made by a newer cellblock. Use another name.")
+        return Record.model_validate_json(stored) if stored else Record(name=name, cwd=cwd)
     except ValidationError:
-        record.tell("Earlier variables are lost: the session's record was damaged.", "lost")
-    if record.format > FORMAT:
-        raise StorageError(f"Session {name!r} was made by a newer cellblock. Use another name.")
-    return record
+        notice = "Earlier variables are lost: the session's record was damaged."
+        return Record(name=name, cwd=cwd, state="lost", notices=[notice])
 
 
 def write(descriptor: int, record: Record) -> None:
