@@ -9,6 +9,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import trustme
+
 from waiting import eventually
 
 TOKEN = "the-stock-token"

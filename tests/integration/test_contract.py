@@ -7,11 +7,11 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 
 import pytest
-from stock import hold, is_locked, stock_server
-from waiting import eventually
 
 from cellblock import Cell, Sandbox
 from cellblock.errors import Conflict, InvalidRequest
+from stock import hold, is_locked, stock_server
+from waiting import eventually
 
 SLEEP = "import time; print('begun', flush=True); time.sleep(100)"
 
@@ -81,7 +81,11 @@ def test_cells_run_in_order_in_one_kernel_under_their_titles(box):
 def test_a_failed_cell_is_named_and_later_ones_are_skipped(box):
     result = box.run(["y = 1", "1 / 0", "y = 2"])
     assert [cell.status for cell in result.cells] == ["complete", "error", "skipped"]
-    assert (result.status, result.error.name, result.error.cell) == ("error", "ZeroDivisionError", 1)
+    assert (result.status, result.error.name, result.error.cell) == (
+        "error",
+        "ZeroDivisionError",
+        1,
+    )
     assert "only cell 2 needs to be sent again" in result.text
     assert box.run("y").value == "1"
 
@@ -162,7 +166,7 @@ def test_reset_comes_before_the_first_cell_only(box):
 
 def test_a_closed_websocket_is_opened_again_with_the_state_kept(box):
     async def hang_up():
-        for seat in box._inner.transport.sessions._pool._counted:
+        for seat in box._inner.transport.sessions._pool._admitted:
             seat.session.kernel.connection.close()
 
     box._bridge.wait_for(hang_up)
@@ -173,15 +177,15 @@ def test_a_named_session_has_its_cwd_and_env_and_outlives_its_sandbox(box, chose
     file.mkdir()
     (file / "beside.py").write_text("answer = 42")
     with Sandbox(**chosen, skip_check=True) as first:
-        session = first.session(file.name, cwd=file, env={"MODE": "it's \"a\" $test"})
+        session = first.session(file.name, cwd=file, env={"MODE": 'it\'s "a" $test'})
         session.run("import beside, os, sys; x = 41").raise_for_status()
     with box.session(file.name, cwd=file.name) as session:
         assert has_x(session)
         code = "print(beside.answer, os.environ['MODE'], sys.path[0] == os.getcwd())"
-        assert session.run(code).stdout == "42 it's \"a\" $test True\n"
+        assert session.run(code).stdout == '42 it\'s "a" $test True\n'
         assert session.bash('basename "$PWD"; echo "$MODE"').stdout.split("\n")[:2] == [
             file.name,
-            "it's \"a\" $test",
+            'it\'s "a" $test',
         ]
         facts = json.loads(session.bash('cat "$PI_SESSION_FILE"').stdout)
         assert (facts["name"], facts["cwd"]) == (file.name, file.name) and facts["started"]

@@ -7,22 +7,19 @@ import site
 import socket
 import subprocess
 import sys
-import threading
 import venv
 from concurrent.futures import ThreadPoolExecutor
 from http.server import BaseHTTPRequestHandler, HTTPServer
-from pathlib import Path
 
 import pytest
-from stock import TOKEN, free_port, hold, is_locked, stock_server
-from waiting import eventually
 
 from cellblock import Sandbox
 from cellblock.errors import GatewayError, InvalidRequest, Refused
 from cellblock.gateway.engine import engine
-from cellblock.kernel.api import OutOfDescriptors
 from cellblock.models import operations as ops
 from cellblock.models.base import Nothing
+from stock import TOKEN, free_port, hold, is_locked, stock_server
+from waiting import eventually
 
 INSTALL = "python -m pip install jupyter_kernel_gateway ipykernel"
 
@@ -230,9 +227,9 @@ def test_a_process_out_of_descriptors_releases_its_idle_sessions(shared):
         "import os, resource, sys; from cellblock import Sandbox\n"
         "with Sandbox(sys.argv[1], home=sys.argv[2], max_sessions=99, skip_check=True) as box:\n"
         "    box.run('x = 1')\n"
-        "    limit = max(map(int, os.listdir('/dev/fd'))) + 8\n"
+        "    limit = max(map(int, os.listdir('/dev/fd'))) + 16\n"
         "    resource.setrlimit(resource.RLIMIT_NOFILE, (limit, limit))\n"
-        "    for _ in range(12): box.session().run('1').raise_for_status()\n"
+        "    for _ in range(16): box.session().run('1').raise_for_status()\n"
         "    print(box.run('').text)"
     )
     command = [sys.executable, "-c", script, shared["workspace"], shared["home"]]
@@ -284,11 +281,10 @@ def test_a_refused_connection_names_the_url(open_box):
 
 
 def test_a_gateway_that_never_answers_names_the_url(open_box, monkeypatch):
-    monkeypatch.setattr("cellblock.kernel.api.REQUEST_SECONDS", 0.1)
     with socket.create_server(("127.0.0.1", 0)) as mute:
         url = f"http://127.0.0.1:{mute.getsockname()[1]}"
         with pytest.raises(GatewayError, match=f"{url}: it did not answer in time"):
-            open_box(gateway_url=url).run("1")
+            open_box(gateway_url=url, start_timeout=0.1).run("1")
 
 
 @pytest.mark.parametrize(
@@ -317,7 +313,9 @@ def test_a_kernel_start_that_fails_is_tried_twice_and_then_explained(open_box, s
         threads.submit(server.serve_forever, 0.01)
         try:
             with pytest.raises(GatewayError, match=error):
-                open_box(gateway_url=f"http://127.0.0.1:{server.server_port}", skip_check=True).run("1")
+                open_box(gateway_url=f"http://127.0.0.1:{server.server_port}", skip_check=True).run(
+                    "1"
+                )
         finally:
             server.shutdown()
     assert len(posts) == 2

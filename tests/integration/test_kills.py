@@ -5,11 +5,11 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from stock import hold, is_locked
-from waiting import eventually
 
 from cellblock import Sandbox
 from cellblock.gateway.engine import engine
+from stock import hold, is_locked
+from waiting import eventually
 
 PARTS = ["kernel", "fork server", "gateway", "container"]
 LONG_CELL = "import os, time; os.system('echo line >> ran'); time.sleep(100)"
@@ -65,6 +65,7 @@ def cause(part):
 def test_a_kill_while_idle_is_told_with_the_next_result(box, chosen, part):
     killer(part, box, chosen)()
     eventually(lambda: not is_locked(chosen["workspace"] / "life"))
+    eventually(lambda: part == "kernel" or not containers(chosen))
     result = box.run("import os; os.system('echo line >> ran'); 'x' in dir()")
     assert (result.status, result.value, result.state) == ("ok", "False", "lost")
     assert cause(part) in result.text
@@ -167,8 +168,9 @@ def test_a_reset_with_checkpoints_is_as_clean_as_one_without(box, chosen):
     with box.session("s", env={"A": "old"}) as session:
         session.run("import os, wave; x = 41; env('B', 'set'); os.chdir('/')")
         session.checkpoint("before")
-        session.bash(f"flock /workspace/life sleep 100 &")
+        session.bash("flock /workspace/life sleep 100 &")
         eventually(lambda: is_locked(chosen["workspace"] / "life"))
+        session = box.session("s")
         result = box.session("s", env={"A": "new"}).run(look, reset=True)
         assert (result.stdout, result.notices) == ("/workspace new None False False\n", [])
         eventually(lambda: not is_locked(chosen["workspace"] / "life"))

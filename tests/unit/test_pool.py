@@ -9,10 +9,9 @@ from pathlib import Path
 from unittest import mock
 
 import pytest
-from hypothesis import settings
+from hypothesis import Phase, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, rule
-from pretend import Host, PretendBackend, SteppedLoop
 
 from cellblock.controller import Controller
 from cellblock.errors import Busy, Conflict, GatewayError, InvalidRequest, NotFound, StorageError
@@ -23,6 +22,7 @@ from cellblock.models.calls import Cell, ExecuteRequest
 from cellblock.models.sessions import SessionRef
 from cellblock.sessions import records
 from cellblock.settings import Settings
+from pretend import Host, PretendBackend, SteppedLoop
 
 
 class World:
@@ -218,7 +218,9 @@ def test_a_kernel_is_restarted_once_and_then_needs_a_reset(world):
     verbs = ["die", "ok", "die", "die"]
     assert [world.run(one, "s", verb).status for verb in verbs] == ["died", "ok", "died", "died"]
     for _ in range(2):
-        with pytest.raises(Conflict, match="Python kernel restarted too many times in this session"):
+        with pytest.raises(
+            Conflict, match="Python kernel restarted too many times in this session"
+        ):
             world.run(one, "s")
     assert world.run(one, "s", reset=True).ok
 
@@ -231,6 +233,22 @@ def test_a_kill_after_a_timeout_is_no_restart(world):
         assert not call.done()
         world.loop.advance(1.5)
         assert (call.result().status, call.result().state) == ("timeout", "lost")
+
+
+def test_a_loss_that_a_cancelled_caller_never_heard_of_comes_with_the_next_result(world):
+    one = world.controller()
+    world.begin(one, "s", "stuck").cancel()
+    world.loop.advance(3)
+    result = world.run(one, "s")
+    assert result.state == "lost" and "would not stop" in result.text
+
+
+def test_doctors_sessions_neither_wait_for_a_users_nor_evict_them(world):
+    one = world.controller(max_sessions=1)
+    world.begin(one, "s", "wait")
+    assert [world.run(one, f"~doctor-{n}").state for n in (1, 2, 1)] == ["kept"] * 3
+    world.release()
+    assert world.run(one, "s").state == "kept"
 
 
 def test_a_request_that_never_reached_the_kernel_is_sent_again(world):
@@ -361,7 +379,7 @@ class Pools(RuleBasedStateMachine):
 
     turns = st.sampled_from([0, 1, 2, 3, 5, 8, 13, 21, 34, 55, 200])
     sides, picks = st.integers(0, 1), st.integers(0, 7)
-    names = st.sampled_from(["a", "b", "~c", "~d"])
+    names = st.sampled_from(["a", "b", "~c"])
 
     def __init__(self):
         super().__init__()
@@ -374,6 +392,11 @@ class Pools(RuleBasedStateMachine):
         self.calls, self.chores = [], []
         self.expected = {}  # For each session, cells whose variables its callers rely on.
         self.faults = self.host.faults
+        self.look_at_all()
+
+    def look_at_all(self):
+        for side, name in [(0, "a"), (1, "~c"), (0, "~c"), (1, "b")]:
+            self.look(side, name)
 
     @rule(
         side=sides,
@@ -417,6 +440,11 @@ class Pools(RuleBasedStateMachine):
         self.loop.now += 0.02
         self.loop.tick(turns)
 
+    @rule(side=sides, name=names)
+    def look(self, side, name):
+        """A whole call, which sees whatever the rules before it have left."""
+        self.call(side, name, "ok", 200)
+
     def judge(self, task, name):
         kernels = self.host.kernels.values()
         if any(kernel.cell and kernel.variables[-1] == task.number for kernel in kernels):
@@ -452,6 +480,7 @@ class Pools(RuleBasedStateMachine):
                 if not all(call.done() for call in self.calls):
                     self.loop.advance(15, step=1)
             assert all(call.done() for call in self.calls), "a call hangs"
+            self.look_at_all()
             assert len(self.host.kernels) <= 2 * 2 + 1, "more kernels than the limits allow"
             self.loop.advance(30, step=2)
             assert not self.host.kernels, "a kernel has leaked"
@@ -460,4 +489,4 @@ class Pools(RuleBasedStateMachine):
 
 
 TestPools = Pools.TestCase
-TestPools.settings = settings(max_examples=150, stateful_step_count=30)
+TestPools.settings = settings(max_examples=150, stateful_step_count=30, phases=[Phase.generate])

@@ -15,7 +15,7 @@ from typing import Any, TypeVar
 from cellblock.errors import GatewayError
 from cellblock.gateway.environment import filtered
 from cellblock.gateway.guard import Guard
-from cellblock.kernel.api import Api
+from cellblock.kernel.api import REQUEST_SECONDS, Api
 from cellblock.kernel.kernel import Gateway
 from cellblock.settings import Settings
 from cellblock.storage import private_folder
@@ -112,8 +112,9 @@ class Backend(ABC):
         known = self.gateway
         api = known.api if known and known.api.is_for(url, token) else Api(url, token, self.trace)
         about: dict[str, Any] = {}
+        seconds = min(REQUEST_SECONDS, self.settings.start_timeout)
         try:
-            specs = await api.request("GET", "/api/kernelspecs")
+            specs = await api.request("GET", "/api/kernelspecs", seconds=seconds)
         except (GatewayError, asyncio.CancelledError):
             if not known or api is not known.api:
                 await api.close()

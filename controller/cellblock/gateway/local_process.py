@@ -1,6 +1,7 @@
 """The `local` backend's gateway: the stock one, with an idle exit. It runs on the user's Python."""
 
 import os
+import subprocess
 import sys
 import time
 from typing import Any
@@ -8,6 +9,10 @@ from typing import Any
 from jupyter_client.kernelspec import KernelSpec, KernelSpecManager
 from kernel_gateway.gatewayapp import KernelGatewayApp
 from tornado.ioloop import PeriodicCallback
+
+# Kills the process groups on the last line of its input, which ends when the gateway does. A kernel
+# watches its parent too, but from a thread, and that never runs while a cell holds the GIL.
+REAPER = 'while read -r line; do last=$line; done; for group in $last; do kill -9 "-$group"; done'
 
 
 class Interpreters(KernelSpecManager):
@@ -35,6 +40,7 @@ def main(port: str, gateway_idle_timeout: str, session_idle_timeout: str) -> Non
             "--KernelGatewayApp.log_level=WARN",
             "--JupyterWebsocketPersonality.list_kernels=True",
             "--ZMQChannelsWebsocketConnection.limit_rate=False",
+            "--KernelManager.shutdown_wait_time=2",
             "--KernelRestarter.time_to_dead=0.2",
             "--MappingKernelManager.buffer_offline_messages=False",
             # This ends the kernels of a controller that was killed.
@@ -44,14 +50,21 @@ def main(port: str, gateway_idle_timeout: str, session_idle_timeout: str) -> Non
     )
     last_used = time.monotonic()
 
-    def end_if_idle() -> None:
+    reaper: Any = subprocess.Popen(
+        ["sh", "-c", REAPER], stdin=subprocess.PIPE, stderr=subprocess.DEVNULL, bufsize=0
+    )
+
+    def patrol() -> None:
         nonlocal last_used
-        if app.kernel_manager.list_kernel_ids():
+        kernels = [app.kernel_manager.get_kernel(id) for id in app.kernel_manager.list_kernel_ids()]
+        groups = [str(kernel.provisioner.pgid) for kernel in kernels if kernel.has_kernel]
+        reaper.stdin.write(f"{' '.join(groups)}\n".encode())
+        if kernels:
             last_used = time.monotonic()
         elif time.monotonic() > last_used + float(gateway_idle_timeout):
             app.stop()
 
-    PeriodicCallback(end_if_idle, 500).start()
+    PeriodicCallback(patrol, 250).start()
     app.start()
 
 

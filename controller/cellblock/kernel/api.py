@@ -39,6 +39,7 @@ class Api:
         self.url, self.token, self._trace = url, token, trace
         self._headers = {"Authorization": f"token {token}"} if token else {}
         self._folder: int | None = None
+        self._is_closed = False
         parts = urlsplit(url)
         self._socket = (
             self._short(Path(url.removeprefix("unix://"))) if parts.scheme == "unix" else None
@@ -61,6 +62,8 @@ class Api:
         seconds: float = REQUEST_SECONDS,
         shape: type = dict,
     ) -> Any:
+        if self._is_closed:  # httpx would open a connection that nobody is left to close.
+            raise Unreachable(f"The gateway at {self.url} has been replaced.")
         request = httpx.Request(
             method,
             self._base + path,
@@ -78,7 +81,10 @@ class Api:
         try:
             return shape(response.json() if response.content else ())
         except (TypeError, ValueError):
-            raise GatewayError(f"{self.url} does not answer like a Jupyter gateway.") from None
+            raise self.misfit() from None
+
+    def misfit(self) -> GatewayError:
+        return GatewayError(f"{self.url} does not answer like a Jupyter gateway.")
 
     async def connect(self, kernel_id: str, seconds: float) -> Connection:
         client, path = wire.new_id(), f"/api/kernels/{kernel_id}/channels"
@@ -110,6 +116,7 @@ class Api:
         return Connection(socket, client, self._trace)
 
     async def close(self) -> None:
+        self._is_closed = True
         await self._http.aclose()
         if self._folder is not None:
             os.close(self._folder)

@@ -61,6 +61,8 @@ class Kernel:
     async def start(cls, gateway: Gateway, settings: Settings, name: str | None = None) -> Self:
         body = {"name": name} if name else {}
         model = await gateway.api.request("POST", "/api/kernels", body, settings.start_timeout)
+        if "id" not in model:
+            raise gateway.api.misfit()
         return await cls(gateway, settings, model)._connected_or_ended()
 
     @classmethod

@@ -34,7 +34,7 @@ async def restore(pool: Pool, session: Session, name: str) -> None:
     with _refused(f"Checkpoint {name!r} was not restored"):
         await session.kernel.replace_process("restore", name)
     session.record.deaths = 0
-    session.record.take_news()
+    session.record.clear_news()
 
 
 async def fork(pool: Pool, origin: Session, name: str) -> None:
@@ -52,7 +52,7 @@ async def fork(pool: Pool, origin: Session, name: str) -> None:
         await session.end()
         session.record.env, session.record.calls = origin.record.env, origin.record.calls
         session.record.deaths = 0
-        session.record.take_news()
+        session.record.clear_news()
         await pool.launcher.enter_fork(session.adopt(kernel), session.record)
 
     try:

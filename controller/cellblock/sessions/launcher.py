@@ -1,9 +1,10 @@
 """Gets kernels from the backend and makes them ready for a session. It keeps one spare."""
 
 import asyncio
+import os
 import shutil
 from collections.abc import Awaitable, Callable
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from datetime import UTC, datetime
 from pathlib import Path, PurePosixPath
 from typing import Any, TypeVar
@@ -22,6 +23,8 @@ from cellblock.workspace import MOUNT_POINT
 
 T = TypeVar("T")
 
+DESCRIPTORS_PER_CALL = 8
+
 
 class Launcher:
     def __init__(self, backend: Backend, *, keeps_spare: bool) -> None:
@@ -31,6 +34,7 @@ class Launcher:
 
     async def start(self, record: Record) -> Kernel:
         """A kernel for the session. Modules that fail are noted in its record."""
+        require_descriptors()
         modules = find_modules(self.settings.home, self.backend.workspace, record.cwd)
         name = await self.backend.kernel_name(record.cwd)
 
@@ -185,6 +189,18 @@ class Launcher:
             kind = OutOfDescriptors if "Too many open files" in problem else GatewayError
             raise kind(sanitise(f"A new kernel could not be set up: {problem}"[:500]))
         return execution
+
+
+def require_descriptors() -> None:
+    """A kernel that took this process's last descriptors would leave none to serve its calls."""
+    with ExitStack() as held:
+        try:
+            for _ in range(DESCRIPTORS_PER_CALL):
+                held.callback(os.close, os.open(os.devnull, os.O_RDONLY))
+        except OSError as error:
+            raise OutOfDescriptors(
+                f"No kernel was started: {error.strerror}. Raise this process's `ulimit -n`."
+            ) from None
 
 
 def outbox_of(kernel: Kernel, record: Record) -> str:

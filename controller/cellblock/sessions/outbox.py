@@ -20,10 +20,13 @@ async def collect(
     root: Path, folder: str, record: Record, store: Store, limit: int
 ) -> tuple[list[Artifact], list[str]]:
     """The files that are new or have changed, and notices of those that were left behind."""
-    with closing(regular_files(root, folder)) as files:  # type: ignore[type-var]
-        if next(files, None) is None:
-            return [], []
-    return await asyncio.to_thread(_copy, root, folder, record, store, limit)
+    try:
+        with closing(regular_files(root, folder)) as files:  # type: ignore[type-var]
+            if next(files, None) is None:
+                return [], []
+        return await asyncio.to_thread(_copy, root, folder, record, store, limit)
+    except OSError as error:  # The code has run, and its result must not be lost to this.
+        return [], [f"$ARTIFACTS could not be read: {error.strerror}."]
 
 
 def _copy(

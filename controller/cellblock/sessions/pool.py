@@ -11,7 +11,7 @@ from cellblock.errors import CellblockError, InvalidRequest
 from cellblock.kernel.api import OutOfDescriptors
 from cellblock.kernel.kernel import Kernel
 from cellblock.kernel.stop import Stop, to_the_end
-from cellblock.sessions.launcher import Launcher
+from cellblock.sessions.launcher import Launcher, require_descriptors
 from cellblock.sessions.records import Record, Records
 from cellblock.sessions.seat import Seat, at_most
 from cellblock.sessions.session import GATEWAY_GONE, Session
@@ -20,6 +20,8 @@ T = TypeVar("T")
 Work = Callable[[Session], Awaitable[T]]
 
 MAX_REMEMBERED = 10_000  # Unnamed sessions that have lost their kernel, and have yet to hear why.
+# `doctor`'s sessions have places beyond `max_sessions`, so that it costs nobody their variables.
+PROBE, MAX_PROBES = "~doctor-", 4
 
 
 class Pool:
@@ -27,18 +29,26 @@ class Pool:
         self.launcher, self._backend, self._settings = launcher, launcher.backend, launcher.settings
         self._records = Records(self._settings)
         self._seats: dict[tuple[str, str], Seat] = {}
-        self._counted: dict[Seat, None] = {}  # Those that count towards `max_sessions`.
+        self._admitted: dict[Seat, bool] = {}  # Whether each counts towards `max_sessions`.
         self._entrance, self._freed = asyncio.Lock(), asyncio.Event()
         self._waits: set[asyncio.Timeout] = set()
         self._is_closed = False
         self._last_used = time.time()
 
     async def serve(
-        self, name: str | None, cwd: str, work: Work[T], stop: Stop, patience: float
+        self,
+        name: str | None,
+        cwd: str,
+        work: Work[T],
+        stop: Stop,
+        patience: float,
+        *,
+        tells_news: bool = False,
     ) -> T:
         """Give `work` the session to itself. With no name, the session ends with the work.
 
         The waits can be cancelled. Once the work has begun, a cancellation sets `stop` instead.
+        If the outcome `tells_news` of the session, that is cleared, unless the caller has gone.
         """
         async with AsyncExitStack() as turn, AsyncExitStack() as evicted_turn:
             async with self._until_closed():
@@ -47,7 +57,10 @@ class Pool:
                 await turn.enter_async_context(seat.turn(stop))
                 await self._backend.acquire()
                 evicted = await self._admit(seat, patience, evicted_turn)
-            return await to_the_end(self._work(seat.session, work, evicted, evicted_turn), stop)
+            outcome = await to_the_end(self._work(seat.session, work, evicted, evicted_turn), stop)
+            if tells_news:
+                seat.session.record.clear_news()
+            return outcome
 
     async def prepare(self, session: Session, env: dict[str, str] | None, reset: bool) -> Kernel:
         """`Session.prepare`, with what takes a view of the other sessions."""
@@ -61,7 +74,7 @@ class Pool:
         with suppress(OutOfDescriptors):
             return await session.prepare(env, reset)
         cause = "the session was released when there were too many open files"
-        await self.end_idle(cause, [seat.session.record for seat in self._counted])
+        await self.end_idle(cause, [seat.session.record for seat in self._admitted])
         try:
             return await session.prepare(env, reset)
         except OutOfDescriptors:
@@ -72,7 +85,7 @@ class Pool:
 
     def records(self, name: str | None = None) -> list[Record]:
         """Of the sessions that have a kernel, in this process or, if they are named, in any."""
-        found = [seat.session.record for seat in self._counted if not seat.file]
+        found = [seat.session.record for seat in self._admitted if not seat.file]
         if not (name or "").startswith("~"):
             found += self._records.all(name)
         return [record for record in found if record.kernel and name in (None, record.name)]
@@ -101,7 +114,7 @@ class Pool:
             await self._seat(record.name, record.cwd).if_idle(end)
 
     async def heartbeat(self) -> None:
-        kernels = [seat.session.kernel for seat in self._counted]
+        kernels = [seat.session.kernel for seat in self._admitted]
         await asyncio.gather(*(kernel.check_pulse() for kernel in kernels if kernel))
 
     async def sweep(self) -> None:
@@ -111,7 +124,7 @@ class Pool:
             for record in self._records.all()
             if record.is_forgotten or (record.kernel and record.is_expired)
         ]
-        for key in dict.fromkeys([*(seat.key for seat in self._counted), *left_behind]):
+        for key in dict.fromkeys([*(seat.key for seat in self._admitted), *left_behind]):
             with suppress(CellblockError):
                 await self._seat(*key).if_idle(self._tend)
         if time.time() > self._last_used + self._settings.idle_timeout:
@@ -165,20 +178,23 @@ class Pool:
 
     async def _admit(self, seat: Seat, patience: float, turn: AsyncExitStack) -> Seat | None:
         """Count the session in. Returns one that has to make room, with its turn in `turn`."""
-        if seat in self._counted:
+        if seat in self._admitted:
+            return None
+        if seat.key[0].startswith(PROBE) and [*self._admitted.values()].count(False) < MAX_PROBES:
+            self._admitted[seat] = False
             return None
         limit, evicted = self._settings.max_sessions, None
         everyone = f"one of the {limit} busy sessions (the `max_sessions` setting)"
         async with at_most(patience, everyone), self._entrance:
-            while len(self._counted) >= limit:
-                if idle := [other for other in self._counted if not other.waiting]:
+            while sum(self._admitted.values()) >= limit:
+                if idle := [s for s, counts in self._admitted.items() if counts and not s.waiting]:
                     evicted = min(idle, key=lambda other: other.session.record.last_used)
                     await turn.enter_async_context(evicted.queued())
-                    del self._counted[evicted]
+                    del self._admitted[evicted]
                 else:
                     self._freed.clear()
                     await self._freed.wait()
-            self._counted[seat] = None
+            self._admitted[seat] = True
         return evicted
 
     async def _work(
@@ -223,7 +239,7 @@ class Pool:
         self._freed.set()
         if seat.waiting or seat.session.kernel:
             return
-        self._counted.pop(seat, None)
+        self._admitted.pop(seat, None)
         if self._seats.pop(seat.key, None) and not (seat.file or seat.session.record.is_blank):
             self._seats[seat.key] = seat  # Its record is nowhere else. Now it is the newest.
             if len(self._seats) > MAX_REMEMBERED + self._settings.max_sessions:
@@ -232,6 +248,7 @@ class Pool:
 
     async def _may_restart_gateway(self) -> bool:
         """Only one that we started, and only while no process has a cell running on it."""
+        require_descriptors()  # If this process is the one that lacks them, it would not help.
         if self._settings.backend == "external":
             return False
         if any(r.running and r.gateway == self._backend.key for r in self.records()):

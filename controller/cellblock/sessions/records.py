@@ -67,10 +67,8 @@ class Record(Versioned):
         if state != "kept" and self.state != "lost":
             self.state = state
 
-    def take_news(self) -> tuple[State, list[str]]:
-        news = self.state, self.notices
+    def clear_news(self) -> None:
         self.state, self.notices = "kept", []
-        return news
 
 
 class Records:

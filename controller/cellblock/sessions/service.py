@@ -9,14 +9,17 @@ from typing import Protocol, TypeVar
 from cellblock.audit import AuditLog
 from cellblock.errors import CellblockError, InvalidRequest, NotFound
 from cellblock.gateway import Backend
-from cellblock.kernel.stop import Stop
+from cellblock.gateway.findings import findings
+from cellblock.kernel.stop import Stop, to_the_end
 from cellblock.models.artifacts import Artifact
 from cellblock.models.base import Done
-from cellblock.models.calls import State
+from cellblock.models.calls import BashRequest, Result, State
 from cellblock.models.sessions import CheckpointRequest, SessionInfo, SessionList, SessionRef
 from cellblock.output.sanitiser import sanitise
 from cellblock.output.store import Store
 from cellblock.sessions import checkpoints, outbox
+from cellblock.sessions.call import Call
+from cellblock.sessions.hostshell import run_on_host
 from cellblock.sessions.launcher import Launcher, outbox_of
 from cellblock.sessions.pool import Pool
 from cellblock.sessions.session import GATEWAY_GONE, Session
@@ -43,6 +46,7 @@ class Sessions:
         self.backend, self._settings = backend, backend.settings
         self._store, self._audit = store, audit
         self._pool = Pool(Launcher(backend, keeps_spare=keeps_spare))
+        self._on_host: dict[Stop, str | None] = {}  # With the name of each one's session.
         self._chores = [
             asyncio.create_task(_every(self._settings.heartbeat_interval, self._pool.heartbeat)),
             asyncio.create_task(_every(self._settings.sweep_interval, self._pool.sweep)),
@@ -82,12 +86,29 @@ class Sessions:
                 await job.run(session)
             if session.kernel:
                 await collect()
-            state, news = record.take_news()
-            result = job.result(state, [*news, *notices, *self._findings(record.name)], files)
+            notices += map(sanitise, findings(self.backend, self._audit, record.name))
+            state = record.state
+            result = job.result(state, [*record.notices, *notices], files)
             self._audit.note("result", **label, status=getattr(result, "status", None), state=state)
             return result
 
-        return await self._pool.serve(name, cwd, work, job.stop, job.seconds)
+        return await self._pool.serve(name, cwd, work, job.stop, job.seconds, tells_news=True)
+
+    async def call_on_host(self, call: Call, request: BashRequest, why: str) -> Result:
+        """The fall-back of the `local` backend, when it has no Python to run bash from."""
+        folder = self.backend.workspace.folder(request.cwd)
+        cwd = self.backend.workspace.root / folder
+        env = self.backend.environment(folder) | (request.env or {})
+        self._audit.require("call", session=request.session, contained=False, code=call.code)
+        self._on_host[call.stop] = request.session
+        try:
+            running = call.run_with(lambda _, *rest: run_on_host(request.command, cwd, env, *rest))
+            await to_the_end(running, call.stop)
+        finally:
+            del self._on_host[call.stop]
+        result = call.result("kept", [f"Only bash is available: {why}"], [])
+        self._audit.note("result", session=request.session, status=result.status)
+        return result
 
     def listing(self) -> SessionList:
         infos = [
@@ -127,12 +148,12 @@ class Sessions:
         return SessionList(sessions=sorted(infos, key=lambda info: (info.name, info.cwd)))
 
     def interrupt(self, ref: SessionRef) -> Done:
-        stopped = [cwd for cwd in self._cwds(ref) if self._pool.interrupt(ref.session, cwd)]
-        return Done(
-            text=f"Interrupted session {ref.session}."
-            if stopped
-            else f"Session {ref.session} is idle."
-        )
+        on_host = [stop for stop, name in self._on_host.items() if name == ref.session]
+        for stop in on_host:
+            stop.set()
+        if on_host or sum(self._pool.interrupt(ref.session, cwd) for cwd in self._cwds(ref)):
+            return Done(text=f"Interrupted session {ref.session}.")
+        return Done(text=f"Session {ref.session} is idle.")
 
     async def close_session(self, ref: SessionRef) -> Done:
         for cwd in self._cwds(ref):
@@ -160,6 +181,8 @@ class Sessions:
         await self._pool.end_idle(GATEWAY_GONE, self._pool.records())
 
     async def close(self) -> None:
+        for stop in self._on_host:
+            stop.set()
         for chore in self._chores:
             chore.cancel()
         await asyncio.wait(self._chores)
@@ -192,17 +215,6 @@ class Sessions:
         if not cwds:
             raise NotFound(f"There is no session {ref.session!r}.")
         return cwds
-
-    def _findings(self, session: str) -> list[str]:
-        """What happened at the sandbox's borders during a call."""
-        if not (paths := self.backend.guard.appeared()):
-            return []
-        self._audit.note("unprotected", session=session, paths=paths)
-        names = sanitise(", ".join(paths[:10]))
-        return [
-            f"New in the workspace, and of a kind that the host may run or trust: {names}. "
-            "It is not protected until the gateway next starts."
-        ]
 
 
 async def _every(seconds: float, chore: Callable[[], Awaitable[None]]) -> None:

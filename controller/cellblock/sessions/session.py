@@ -44,7 +44,7 @@ class Session:
             record.env = env
         if reset:
             record.deaths = 0
-            record.take_news()
+            record.clear_news()
         if record.deaths > 1:
             raise Conflict(f"{TOO_MANY_RESTARTS}. Use reset to start it again.")
         record.idle_timeout = self._settings.idle_timeout
@@ -118,11 +118,11 @@ class Session:
             try:
                 execution = await kernel.run(code, stop, on_output, history=history, terms=terms)
             except Exception:  # The output could not be taken, and the cell may still be running.
-                await self._settle(Execution(disconnected=True), "during this cell")
+                await self._settle(Execution(disconnected=True), "in mid-cell")
                 raise
             # Our gateway delivers all that a kernel said before it tells of its death.
             never_ran = kernel.gateway.is_ours and execution.death and not execution.started
-            await self._settle(execution, "between calls" if never_ran else "during this cell")
+            await self._settle(execution, "between calls" if never_ran else "in mid-cell")
             if not (never_ran and may_retry and not stop.reason and record.deaths < 2):
                 break
         return execution
@@ -175,7 +175,7 @@ class Session:
                         "have run in part or in full, and some output may be missing."
                     )
             except GatewayError as error:
-                await self.end(f"the gateway was lost during this cell. {error}".rstrip("."))
+                await self.end(f"the gateway was lost in mid-cell. {error}".rstrip("."))
         else:
             record.running, record.deaths = False, 0
 
