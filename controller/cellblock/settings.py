@@ -5,6 +5,7 @@ import json
 import os
 import re
 import tomllib
+from contextlib import suppress
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 from urllib.parse import urlsplit
@@ -46,7 +47,7 @@ def _listed(value: Any) -> Any:
     """People type `a,b`. A comma before a comparison belongs to a version range: `a>=1,<2`."""
     if not isinstance(value, str):
         return value
-    if value.lstrip().startswith('["'):
+    if re.match(r'\s*\[\s*["\]]', value):
         return json.loads(value)
     items = re.split(r",(?!\s*(?:[<>=~]|!=))(?![^\[]*\])", value)
     return [item.strip() for item in items if item.strip()]
@@ -69,15 +70,24 @@ def _shaped(pattern: str, accepts: str) -> AfterValidator:
     return AfterValidator(check)
 
 
+def _token(value: str) -> str:
+    if not re.fullmatch(r"[!-~]+", value):
+        raise ValueError("should be printable ASCII with no spaces")
+    return value
+
+
 def _url(*schemes: str) -> AfterValidator:
     def check(value: str) -> str:
-        url = urlsplit(value)
-        place = url.path.startswith("/") if url.scheme == "unix" else url.hostname and url.port != 0
-        if url.scheme not in schemes or not place or re.search(r"\s", value):
-            raise ValueError(
-                "should be a URL that starts " + " or ".join(f"{s}://" for s in schemes)
-            )
-        if url.query or url.username:
+        place: object = None
+        with suppress(ValueError):
+            url = urlsplit(value)
+            place = url.hostname and url.port != 0
+            if url.scheme == "unix":
+                place = url.path.startswith("/") and not url.netloc
+        if not place or url.scheme not in schemes or re.search(r"\s", value):
+            starts = " or ".join(f"{scheme}://" for scheme in schemes)
+            raise ValueError(f"should be a URL that starts {starts}, such as http://127.0.0.1:8888")
+        if url.query or url.fragment or "@" in url.netloc:
             raise ValueError("should hold no query or credential; the token is its own setting")
         return value.rstrip("/")
 
@@ -86,8 +96,8 @@ def _url(*schemes: str) -> AfterValidator:
 
 Listed = BeforeValidator(_listed)
 Size = Annotated[int, BeforeValidator(_size)]
-Folder = Annotated[Path, AfterValidator(lambda path: path.expanduser().resolve())]
-Token = Annotated[str, Field(pattern=r"^[!-~]+$")]
+Folder = Annotated[Path, AfterValidator(lambda path: Path(os.path.expanduser(path)).resolve())]
+Token = Annotated[str, AfterValidator(_token)]
 Module = Annotated[str, _shaped(r"\w+(\.\w+)*", "a module's name, such as scipy.stats")]
 Package = Annotated[
     str,
@@ -176,7 +186,7 @@ class Settings(BaseModel):
     def load(cls, defaults: dict[str, Any] | None = None, /, **keywords: Any) -> Self:
         """Read every source. `defaults` are a front door's own, and yield to all the others."""
         given = _environment() | {key: val for key, val in keywords.items() if val is not None}
-        home = Path(given.get("home", cls.model_fields["home"].default)).expanduser()
+        home = Path(os.path.expanduser(str(given.get("home", cls.model_fields["home"].default))))
         values = (defaults or {}) | _config_file(home / "config.toml") | given
         for name in sorted(values.keys() - cls.model_fields.keys()):
             close = difflib.get_close_matches(name, cls.model_fields, n=1)
@@ -197,7 +207,8 @@ class Settings(BaseModel):
 
 def _environment() -> dict[str, Any]:
     """An empty variable counts as unset, which is what compose makes of a missing one."""
-    found = {name: text for var, name in XCSH_VARIABLES.items() if (text := os.environ.get(var))}
+    variables = {name: text.strip() for name, text in os.environ.items()}
+    found = {name: text for var, name in XCSH_VARIABLES.items() if (text := variables.get(var))}
     if mode := found.get("tool_mode"):
         if mode.lower() not in XCSH_TOOL_MODES:
             raise InvalidSetting(
@@ -205,15 +216,18 @@ def _environment() -> dict[str, Any]:
             )
         found["tool_mode"] = XCSH_TOOL_MODES[mode.lower()]
     for name in Settings.model_fields:
-        if text := os.environ.get(f"CELLBLOCK_{name.upper()}"):
+        if text := variables.get(f"CELLBLOCK_{name.upper()}"):
             found[name] = text
     return found
 
 
 def _config_file(path: Path) -> dict[str, Any]:
     try:
-        return tomllib.loads(path.read_text(encoding="utf-8-sig"))
+        values = tomllib.loads(path.read_text(encoding="utf-8-sig"))
     except FileNotFoundError:
         return {}
     except (OSError, ValueError) as error:
         raise InvalidSetting(f"Cannot read the settings in {path}: {error}") from None
+    if "home" in values:
+        raise InvalidSetting(f"`home` says where {path} is, so set it as CELLBLOCK_HOME instead.")
+    return values

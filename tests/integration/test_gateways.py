@@ -78,8 +78,8 @@ def test_a_stale_record_is_replaced_and_the_process_that_it_names_is_spared(open
 
 
 def test_a_gateway_ends_when_it_has_no_sessions_and_the_next_call_starts_another(open_box, ours):
-    box = open_box(**ours, gateway_idle_timeout=3, idle_timeout=0.5, sweep_interval=0.1)
-    assert box.run("x = 1").ok
+    box = open_box(**ours, gateway_idle_timeout=2, idle_timeout=0.5, sweep_interval=0.1)
+    assert box.run("x = 1").ok and box.gateway_status().running
     eventually(lambda: not box.gateway_status().running, 60)
     result = box.run("2")
     assert (result.value, result.state) == ("2", "lost")
@@ -93,13 +93,13 @@ def test_30_processes_starting_at_once_share_one_gateway(image, open_box, place)
         "for number in range(30):\n"
         "    if not os.fork():\n"
         "        with Sandbox(sys.argv[1], home=sys.argv[2], preload=[]) as box:\n"
-        "            os.write(1, box.bash('hostname; cat /proc/1/stat | cut -d\\\\  -f22').text.encode())\n"
+        "            os.write(1, box.bash('readlink /proc/self/ns/pid').text.encode())\n"
         "        os._exit(0)\n"
         "sys.exit(any([os.wait()[1] for _ in range(30)]))"
     )
     command = [sys.executable, "-c", script, place["workspace"], place["home"]]
     lines = subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout.splitlines()
-    assert len(lines) == 60 and len(set(lines)) == 2
+    assert len(lines) == 30 and len(set(lines)) == 1 and lines[0].startswith(b"pid:")
     with engine() as api:
         label = f"cellblock.workspace={place['workspace']}"
         assert len(api.containers(all=True, filters={"label": label})) == 1
@@ -205,7 +205,7 @@ def test_a_local_gateway_killed_in_mid_cell_takes_the_cell_along(open_box, place
     monkeypatch.setenv("VIRTUAL_ENV", sys.prefix)
     box, life = open_box(backend="local"), place["workspace"] / "life"
     with ThreadPoolExecutor() as threads:
-        running = threads.submit(box.run, hold(life) + "sum(range(10**10))", timeout=100)
+        running = threads.submit(box.run, hold(life) + "sum(range(5 * 10**9))", timeout=100)
         eventually(lambda: is_locked(life), 60)
         os.kill(int(json.loads(record_file(place).read_text())["handle"]), signal.SIGKILL)
         result = running.result()

@@ -15,7 +15,8 @@ PARTS = ["kernel", "fork server", "gateway", "container"]
 LONG_CELL = "import os, time; os.system('echo line >> ran'); time.sleep(100)"
 PIDS = """
 import os
-gateway = [p for p in os.listdir("/proc") if p.isdigit() and "Uid:\\t60999" in read(f"/proc/{p}/status")]
+pids = filter(str.isdigit, os.listdir("/proc"))
+gateway = [pid for pid in pids if "Uid:\\t60999" in read(f"/proc/{pid}/status")]
 {"kernel": os.getpid(), "fork server": os.getppid(), "gateway": int(gateway[0])}
 """
 
@@ -98,7 +99,8 @@ def controller(chosen):
         script = (
             "import sys; from cellblock import Sandbox\n"
             "workspace, home, name, *cells = sys.argv[1:]\n"
-            "session = Sandbox(workspace, home=home, rescue=False, preload=[]).session(name or None)\n"
+            "box = Sandbox(workspace, home=home, rescue=False, preload=[])\n"
+            "session = box.session(name or None)\n"
             "for cell in cells: print(session.run(cell, timeout=120).status, flush=True)\n"
             "input()"
         )
@@ -164,7 +166,8 @@ def test_a_call_in_another_process_can_be_interrupted(box, chosen, controller):
 
 
 def test_a_reset_with_checkpoints_is_as_clean_as_one_without(box, chosen):
-    look = "import os, sys; print(os.getcwd(), env('A'), env('B'), 'x' in dir(), 'wave' in sys.modules)"
+    look = "import os, sys\n"
+    look += "print(os.getcwd(), env('A'), env('B'), 'x' in dir(), 'wave' in sys.modules)"
     with box.session("s", env={"A": "old"}) as session:
         session.run("import os, wave; x = 41; env('B', 'set'); os.chdir('/')")
         session.checkpoint("before")

@@ -27,18 +27,20 @@ def find_modules(home: Path, workspace: Workspace, cwd: str) -> list[Module]:
     openers: dict[str, Callable[[], BinaryIO]] = {}
     for folder in (Path.home() / ".xcsh/agent/modules", home / "modules"):
         openers |= {name: partial(FileIO, folder / name) for name in _names(folder)}
+    refused = []
     for inside in PROJECT_FOLDERS:
         if not os.path.isdir(workspace.root / cwd / inside):
             continue
         try:
             confined = workspace.folder(f"{cwd}/{inside}")
         except CellblockError as error:
-            return [Module(inside, "", str(error)), *_read_all(openers)]
+            refused.append(Module(inside, "", str(error)))
+            continue
         for name in _names(workspace.root / confined):
             openers[name] = partial(
                 workspace.open, FileRef.model_construct(path=f"{confined}/{name}")
             )
-    return _read_all(openers)
+    return refused + [_read(name, openers[name]) for name in sorted(openers)]
 
 
 def _names(folder: Path) -> list[str]:
@@ -46,10 +48,6 @@ def _names(folder: Path) -> list[str]:
         return [name for name in os.listdir(folder) if name.endswith(".py") and name[0] != "."]
     except OSError:
         return []
-
-
-def _read_all(openers: dict[str, Callable[[], BinaryIO]]) -> list[Module]:
-    return [_read(name, openers[name]) for name in sorted(openers)]
 
 
 def _read(name: str, opener: Callable[[], BinaryIO]) -> Module:

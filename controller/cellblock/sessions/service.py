@@ -110,22 +110,6 @@ class Sessions:
         self._audit.note("result", session=request.session, status=result.status)
         return result
 
-    def listing(self) -> SessionList:
-        infos = [
-            SessionInfo(
-                name=record.name,
-                cwd=record.cwd,
-                busy=record.running,
-                calls=record.calls,
-                started=datetime.fromtimestamp(record.started, UTC),
-                last_used=datetime.fromtimestamp(record.last_used, UTC),
-                checkpoints=record.checkpoints,
-            )
-            for record in self._pool.records()
-            if record.running or not record.is_expired
-        ]
-        return SessionList(sessions=sorted(infos, key=lambda info: (info.name, info.cwd)))
-
     async def live(self) -> SessionList:
         """The sessions whose kernels the gateway has. This starts nothing."""
         known = [r for r in self._pool.records() if r.gateway == self.backend.key]

@@ -112,7 +112,9 @@ def replace(path: AnyPath, old: str, new: str, regex: bool = False) -> int:
     """Replace every `old` in a file, and give the count. It is an error if there is none."""
     if not old:
         raise ValueError("old is empty")
-    text = Path(path).read_bytes().decode(errors="surrogateescape")
+    data = Path(path).read_bytes()
+    encoding = "utf-8-sig" if data.startswith(codecs.BOM_UTF8) else "utf-8"  # It keeps its form.
+    text = data.decode(encoding, "surrogateescape")
     uses_crlf = 0 < text.count("\r\n") == text.count("\n") and "\r" not in old + new
     if uses_crlf:  # `read` showed it with plain newlines.
         text = text.replace("\r\n", "\n")
@@ -121,7 +123,7 @@ def replace(path: AnyPath, old: str, new: str, regex: bool = False) -> int:
         raise ValueError(f"{old!r} is not in {path}")
     if uses_crlf:
         text = text.replace("\n", "\r\n")
-    Path(path).write_bytes(text.encode(errors="surrogateescape"))
+    Path(path).write_bytes(text.encode(encoding, "surrogateescape"))
     status("replace", path=str(path), count=count)
     print(f"Replaced {count} in {path}")
     return count
