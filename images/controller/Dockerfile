@@ -1,0 +1,26 @@
+# The controller, for compose. The build context is the top of the repository.
+ARG BASE_IMAGE=debian:trixie-slim
+FROM $BASE_IMAGE
+
+LABEL cellblock.image=controller
+ENTRYPOINT ["as-owner", "cellblock.frontends.compose"]
+CMD ["serve"]
+ENV PIP_BREAK_SYSTEM_PACKAGES=1 PIP_DISABLE_PIP_VERSION_CHECK=1 PIP_NO_CACHE_DIR=1 \
+    PIP_ROOT_USER_ACTION=ignore LANG=C.UTF-8 HOME=/nonexistent \
+    CELLBLOCK_HOME=/var/lib/cellblock CELLBLOCK_WORKSPACE=/workspace \
+    CELLBLOCK_GATEWAY_URL=unix:///run/cellblock/door/gateway.sock
+
+ARG PIP_INDEX_URL
+COPY images/pip-install images/controller/requirements.txt images/certificates/ \
+    /opt/cellblock/certificates/
+RUN apt-get update \
+    && apt-get install -y --no-install-recommends ca-certificates python3 python3-pip \
+    && rm -rf /var/lib/apt/lists/* \
+    && cd /opt/cellblock/certificates \
+    && sh pip-install --require-hashes --no-deps --ignore-installed -r requirements.txt \
+    && rm -r /opt/cellblock
+
+COPY images/controller/bin /usr/local/bin
+COPY controller/cellblock /usr/lib/python3/dist-packages/cellblock
+RUN chmod -R a+rX /usr/local/bin /usr/lib/python3/dist-packages/cellblock \
+    && python3 -m compileall -q /usr/lib/python3/dist-packages/cellblock
