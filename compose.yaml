@@ -53,7 +53,6 @@ services:
       CELLBLOCK_ARTIFACT_DAYS:
       CELLBLOCK_TMP_SIZE:
       CELLBLOCK_CPUS:
-      CELLBLOCK_PIDS:
       CELLBLOCK_RUNTIME:
       PI_PY:
       TZ:
@@ -103,7 +102,7 @@ services:
     mem_limit: ${CELLBLOCK_MEMORY:-4g}
     memswap_limit: ${CELLBLOCK_MEMORY:-4g}
     cpus: ${CELLBLOCK_CPUS:-2}
-    pids_limit: ${CELLBLOCK_PIDS:-2048}
+    pids_limit: 2048  # Compose 1 takes no variable here, so scripts/up applies CELLBLOCK_PIDS.
     runtime: ${CELLBLOCK_RUNTIME:-}
     ulimits:
       core: {soft: 0, hard: 0}

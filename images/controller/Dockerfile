@@ -21,6 +21,9 @@ RUN apt-get update \
     && rm -r /opt/cellblock
 
 COPY images/controller/bin /usr/local/bin
-COPY controller/cellblock /usr/lib/python3/dist-packages/cellblock
-RUN chmod -R a+rX /usr/local/bin /usr/lib/python3/dist-packages/cellblock \
-    && python3 -m compileall -q /usr/lib/python3/dist-packages/cellblock
+# Installed by hand, since pip would fetch a build backend that no hash pins.
+COPY pyproject.toml controller/cellblock /usr/lib/python3/dist-packages/cellblock/
+RUN cd /usr/lib/python3/dist-packages && mkdir cellblock.dist-info \
+    && sed -n 's/^version = "\(.*\)"/Name: cellblock\nVersion: \1/p' cellblock/pyproject.toml \
+        >cellblock.dist-info/METADATA \
+    && chmod -R a+rX /usr/local/bin cellblock && python3 -m compileall -q cellblock

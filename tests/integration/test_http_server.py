@@ -11,8 +11,6 @@ from urllib.parse import urlsplit
 import httpx
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
-from serving import TOKEN, serving
-from waiting import eventually
 
 from cellblock import Sandbox, errors
 from cellblock.frontends.http import gate, serve
@@ -20,6 +18,8 @@ from cellblock.frontends.token import server_token
 from cellblock.frontends.wire import MAX_BODY_BYTES
 from cellblock.models.operations import OPERATIONS
 from cellblock.settings import Settings
+from serving import TOKEN, serving
+from waiting import eventually
 
 EVENTS = {"accept": "text/event-stream"}
 MCP_HELLO = {

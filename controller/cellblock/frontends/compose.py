@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from cellblock.errors import CellblockError, GatewayError, InvalidSetting, Refused
+from cellblock.frontends.token import server_token
 from cellblock.gateway import door, policy
 from cellblock.settings import Settings
 from cellblock.storage import stored_token
@@ -51,7 +52,7 @@ def first_cell() -> None:
     from cellblock import Sandbox
 
     deadline = time.monotonic() + START_SECONDS
-    with Sandbox.connect(f"http://127.0.0.1:{PORT}") as box:
+    with Sandbox.connect(f"http://127.0.0.1:{PORT}", server_token(Settings.load())) as box:
         while True:
             try:
                 box.sessions()
@@ -90,10 +91,11 @@ def override(checkout: str, workspace: str, mounts: str, compose_version: str) -
     ]
     environment = {
         "MADE_FOR": os.environ["ASKED_FOR"],
+        "CELLBLOCK_PIDS": str(settings.pids),
         "CELLBLOCK_READ_ONLY": json.dumps(read_only) if read_only else "",
         "CELLBLOCK_HIDE": json.dumps(hide) if hide else "",
     }
-    gateway: dict[str, Any] = {"volumes": volumes}
+    gateway: dict[str, Any] = {"volumes": volumes, "pids_limit": settings.pids}
     if (cpus := os.cpu_count() or 1) < settings.cpus:
         gateway["cpus"] = cpus  # Docker refuses more than there are.
     controller = {"volumes": [volumes[0] | {"read_only": False}], "environment": environment}
