@@ -104,6 +104,7 @@ def test_a_container_without_the_policy_fails_each_check_of_it(examined, weaken,
         mounts=[policy.bind(store, "/store"), policy.bind(store, "/data/sets")],
     )
     failed = failures(examined())
+    assert "probes" not in failed, failed
     assert failed.pop("audit").endswith("audit.jsonl is open to other users")
     assert set(failed.pop("mounts").split("; ")) == {"/store is mounted", "/data/sets is writable"}
     assert failed == {
@@ -118,12 +119,12 @@ def test_a_container_without_the_policy_fails_each_check_of_it(examined, weaken,
 
 def test_an_image_without_its_defences_fails_each_check_of_them(examined, weaken, place):
     place["workspace"].chmod(0o777)
-    spare_sleepers = "pid: int) -> int | None:\n    if os.path.realpath(f'/proc/{pid}/exe').endswith('sleep'):\n        return None"
+    is_sleep = "os.path.realpath(f'/proc/{name}/exe').endswith('sleep')"
     as_the_gateway = "uid = GATEWAY_UID; os.environ['DB_PASSWORD'] = 'x'; os.setuid(uid)"
     weaken(
         edits=[
             ("linux.py", "if abi < 2:", "if True:"),
-            ("tags.py", "pid: int) -> int | None:", spare_sleepers),
+            ("tags.py", "if name.isdigit()", f"if name.isdigit() and not {is_sleep}"),
             ("__main__.py", "os.setuid(uid)", as_the_gateway),
         ]
     )
@@ -131,6 +132,7 @@ def test_an_image_without_its_defences_fails_each_check_of_them(examined, weaken
     failed = failures(checks)
     if checks["landlock"].status == "pass":
         assert failed.pop("sessions").count("another session") == 3
+    assert "linux.py is mounted" in failed.pop("mounts")
     assert failed.pop("gateway").count("code ") == 3
     assert failed == {
         "environment": "code can read the variable DB_PASSWORD",
@@ -180,7 +182,8 @@ def test_a_proxy_that_lets_everything_through_fails(examined, monkeypatch, tmp_p
 
 
 def test_a_stock_gateway_is_said_to_contain_nothing(examined):
-    assert list(failures(examined(backend="local"))) == ["containment"]
+    failed = failures(examined(backend="local"))
+    assert list(failed) == ["containment"], failed
 
 
 def test_without_docker_the_installation_fails(place, tmp_path, monkeypatch):

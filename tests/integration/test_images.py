@@ -63,9 +63,11 @@ def test_packages_go_into_an_image_that_is_built_once(made, index, open_box, cap
 
 def test_a_failed_build_names_the_package_and_leaves_the_running_gateway_alone(index, box, shared):
     box.run("x = 1")
-    with Sandbox(**shared, packages=["absent-package"]) as other:
-        with pytest.raises(CellblockError, match=r"(?s)could not be built.*absent-package"):
-            other.run("1")
+    with (
+        Sandbox(**shared, packages=["absent-package"]) as other,
+        pytest.raises(CellblockError, match=r"(?s)could not be built.*absent-package"),
+    ):
+        other.run("1")
     assert box.run("x").value == "1"
 
 
@@ -95,6 +97,8 @@ def test_an_image_that_is_no_gateway_is_reported_with_its_last_words(made, open_
 
 
 def test_packages_beside_an_own_image_are_refused_not_ignored(image, place):
-    with Sandbox(**place, image=image, packages=["polars"]) as box:
-        with pytest.raises(CellblockError, match="`packages` cannot add"):
-            box.run("1")
+    with (
+        Sandbox(**place, image=image, packages=["polars"]) as box,
+        pytest.raises(CellblockError, match="`packages` cannot add"),
+    ):
+        box.run("1")

@@ -143,6 +143,8 @@ def test_a_workspace_that_the_host_replaces_is_the_one_that_code_sees(open_box, 
 )
 def test_an_unsafe_mount_is_refused(place, tmp_path, entry, reason):
     fill(tmp_path, {"data/a": "", "workspace/inner/a": "", "home/artifacts/a": ""})
-    with Sandbox(**place, mounts=entry.format(tmp_path)) as box:
-        with pytest.raises(CellblockError, match=reason):
-            box.run("1")
+    with (
+        Sandbox(**place, mounts=entry.format(tmp_path)) as box,
+        pytest.raises(CellblockError, match=reason),
+    ):
+        box.run("1")
