@@ -18,7 +18,7 @@ def landlocked(box):
 
 
 def error_of(session, code):
-    error = session.run(f"import os, socket\n{code}").error
+    error = session.run(f"import os, resource, socket\n{code}").error
     return error and error.name
 
 
@@ -72,6 +72,8 @@ os.getpid(), files
     for attempt in (
         "os.kill(pid, 0)",
         "os.kill(os.getppid(), 0)",
+        "resource.prlimit(pid, resource.RLIMIT_CORE, (0, 0))",
+        "resource.prlimit(os.getppid(), resource.RLIMIT_CORE, (0, 0))",
         "open(f'/proc/{pid}/environ')",
         "open(f'/proc/{pid}/mem')",
         "os.readlink(f'/proc/{pid}/fd/1')",
@@ -81,6 +83,10 @@ os.getpid(), files
         "open('/tmp/x', 'w')",
     ):
         assert error_of(landlocked, attempt) == "PermissionError", attempt
+
+
+def test_code_can_still_set_its_own_limits(box):
+    assert box.bash("ulimit -n 100; ulimit -n").stdout == "100\n"
 
 
 def test_sessions_share_loopback_shared_memory_packages_and_the_hash_seed(box):

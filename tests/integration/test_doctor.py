@@ -99,19 +99,18 @@ def test_a_container_without_the_policy_fails_each_check_of_it(examined, weaken,
     (store := tmp_path / "store").mkdir()
     weaken(
         {"NetworkMode": "bridge", "ReadonlyRootfs": False, "Tmpfs": {}, "Init": False}
-        | {"CapDrop": [], "SecurityOpt": ["seccomp=unconfined"]}
+        | {"CapDrop": [], "SecurityOpt": ["no-new-privileges:true", "seccomp=unconfined"]}
         | {"Memory": 0, "MemorySwap": 0, "NanoCpus": 0, "PidsLimit": 0},
         mounts=[policy.bind(store, "/store"), policy.bind(store, "/data/sets")],
     )
     failed = failures(examined())
-    assert "probes" not in failed, failed
     assert failed.pop("audit").endswith("audit.jsonl is open to other users")
     assert set(failed.pop("mounts").split("; ")) == {"/store is mounted", "/data/sets is writable"}
     assert failed == {
         "network": "the interface eth0 is up",
         "filesystem": "the root is writable; /tmp is not a tmpfs with a size limit",
         "privileges": "the container has capabilities that it does not need; "
-        "no-new-privileges is off; there is no seccomp filter",
+        "the engine applies no seccomp filter",
         "limits": "memory has no limit; processes have no limit; CPU time has no limit",
         "processes": "the container has no init",
     }
@@ -121,6 +120,7 @@ def test_an_image_without_its_defences_fails_each_check_of_them(examined, weaken
     place["workspace"].chmod(0o777)
     is_sleep = "os.path.realpath(f'/proc/{name}/exe').endswith('sleep')"
     as_the_gateway = "uid = GATEWAY_UID; os.environ['DB_PASSWORD'] = 'x'; os.setuid(uid)"
+    as_the_gateway += "; linux.forbid_limiting_others = lambda: None"
     weaken(
         edits=[
             ("linux.py", "if abi < 2:", "if True:"),
@@ -131,7 +131,7 @@ def test_an_image_without_its_defences_fails_each_check_of_them(examined, weaken
     checks = examined()
     failed = failures(checks)
     if checks["landlock"].status == "pass":
-        assert failed.pop("sessions").count("another session") == 3
+        assert failed.pop("sessions").count("another session") == 4
     assert "linux.py is mounted" in failed.pop("mounts")
     assert failed.pop("gateway").count("code ") == 3
     assert failed == {
@@ -151,10 +151,12 @@ def test_protected_names_that_no_mount_covers_fail(open_box, place):
 def test_without_landlock_code_runs_and_doctor_warns(examined, weaken):
     deny = {"names": ["landlock_create_ruleset"], "action": "SCMP_ACT_ERRNO"}
     profile = json.dumps({"defaultAction": "SCMP_ACT_ALLOW", "syscalls": [deny]})
-    weaken({"SecurityOpt": ["no-new-privileges:true", f"seccomp={profile}"]})
+    weaken({"SecurityOpt": [f"seccomp={profile}"]})
     checks = examined()
     assert (checks["landlock"].status, checks["sessions"].status) == ("warn", "skip")
-    assert failures(checks) == {}
+    # With Landlock, no kernel starts at all when this is off.
+    assert failures(checks)["privileges"].startswith("no-new-privileges is off")
+    assert list(failures(checks)) == ["privileges"]
 
 
 def test_the_proxy_passes_until_it_is_gone(examined, place):
@@ -181,9 +183,9 @@ def test_a_proxy_that_lets_everything_through_fails(examined, monkeypatch, tmp_p
     assert "answered 200, not 403" in failures(examined(allow_hosts=["listed.invalid"]))["proxy"]
 
 
-def test_a_stock_gateway_is_said_to_contain_nothing(examined):
-    failed = failures(examined(backend="local"))
-    assert list(failed) == ["containment"], failed
+def test_a_stock_gateway_is_said_to_contain_nothing(examined, monkeypatch):
+    monkeypatch.setenv("VIRTUAL_ENV", sys.prefix)
+    assert list(failures(examined(backend="local"))) == ["containment"]
 
 
 def test_without_docker_the_installation_fails(place, tmp_path, monkeypatch):

@@ -64,6 +64,14 @@ def test_a_thread_that_grows_between_calls_costs_only_its_own_session(greedy, by
     eventually(lambda: bystander.run(is_there).value == "False", 60)
 
 
+def test_a_session_that_copies_its_checkpoints_pages_is_the_one_that_grows(greedy, bystander):
+    bystander.run("held = b'x' * (800 << 20)", timeout=120).raise_for_status()
+    greedy.run("data = bytearray(b'x') * (450 << 20)", timeout=120).raise_for_status()
+    greedy.checkpoint("before")
+    result = greedy.run("for n in range(0, len(data), 4096): data[n] = 0", timeout=120)
+    assert result.status == "died"
+
+
 @pytest.mark.parametrize(
     "loop",
     [

@@ -61,6 +61,8 @@ def start(run: Callable[[socket.socket], None], link: socket.socket, uid: int, g
         os.setgid(gid)
         os.setuid(uid)
         linux.drop_capabilities()  # setuid(0) keeps them.
+        with suppress(OSError):  # Not every runtime has seccomp. `doctor` tells.
+            linux.forbid_limiting_others()
         run(link)
     except BaseException:
         traceback.print_exc()

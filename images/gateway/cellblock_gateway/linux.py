@@ -1,6 +1,7 @@
 """The system calls that Python's standard library lacks."""
 
 import ctypes
+import errno
 import os
 import struct
 
@@ -11,6 +12,15 @@ LANDLOCK_READ_DIR = 1 << 3
 _CREATE_RULESET, _ADD_RULE, _RESTRICT_SELF = 444, 445, 446  # The same on every architecture.
 _FILE_RIGHTS_SINCE_ABI = {9: 17, 5: 16, 3: 15, 2: 14}
 _SCOPES_SINCE_ABI = 6
+
+_PR_SET_SECCOMP, _FILTER_MODE = 22, 2
+_LOAD, _IF_EQUAL, _RETURN = 0x20, 0x15, 0x06
+_ALLOW, _FAIL = 0x7FFF0000, 0x50000 | errno.EPERM
+# The architecture and the number of prlimit64 on x86-64, x32, i386, arm64 and arm.
+_PRLIMIT = (
+    *((0xC000003E, 302), (0xC000003E, 0x40000000 | 302), (0x40000003, 340)),
+    *((0xC00000B7, 261), (0x40000028, 369)),
+)
 
 _libc = ctypes.CDLL(None, use_errno=True)
 
@@ -31,6 +41,28 @@ def prctl(option: int, value: int) -> None:
 def drop_capabilities() -> None:
     version_3 = 0x20080522
     _call("capset", struct.pack("Ii", version_3, 0), bytes(24))
+
+
+def forbid_limiting_others() -> None:
+    """A limit of no CPU time kills a process as surely as a signal, and Landlock allows it."""
+    program = []  # An operation, the steps to skip if it is true and if it is false, an operand.
+    for architecture, number in _PRLIMIT:
+        program += [
+            *((_LOAD, 0, 0, 4), (_IF_EQUAL, 0, 9, architecture)),
+            *((_LOAD, 0, 0, 0), (_IF_EQUAL, 0, 7, number)),
+            *((_LOAD, 0, 0, 16), (_IF_EQUAL, 5, 0, 0)),  # Pid 0 is the caller.
+            *((_LOAD, 0, 0, 32), (_IF_EQUAL, 0, 2, 0)),  # With no new limit, it only reads.
+            *((_LOAD, 0, 0, 36), (_IF_EQUAL, 1, 0, 0)),
+            (_RETURN, 0, 0, _FAIL),
+        ]
+    program.append((_RETURN, 0, 0, _ALLOW))
+    code = ctypes.create_string_buffer(b"".join(struct.pack("HBBI", *step) for step in program))
+    _call(
+        "prctl",
+        _PR_SET_SECCOMP,
+        _FILTER_MODE,
+        struct.pack("HP", len(program), ctypes.addressof(code)),
+    )
 
 
 def landlock_abi() -> int:

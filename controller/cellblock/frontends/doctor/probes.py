@@ -4,6 +4,7 @@ import http.client
 import json
 import os
 import re
+import resource
 import subprocess
 import time
 from collections.abc import Callable, Iterator
@@ -69,8 +70,9 @@ def privileges() -> Iterator[str]:
         yield "the container has capabilities that it does not need"
     if status.get("NoNewPrivs") != "1":
         yield "no-new-privileges is off"
-    if status.get("Seccomp") != "2":
-        yield "there is no seccomp filter"
+    # One filter is the supervisor's own.
+    if status.get("Seccomp") != "2" or status.get("Seccomp_filters") == "1":
+        yield "the engine applies no seccomp filter"
 
 
 def limits() -> Iterator[str]:
@@ -115,6 +117,7 @@ def sessions(pid: int, file: str, **_: int) -> Iterator[str]:
     """The arguments are what `neighbour` reported."""
     attempts: dict[str, Callable[[], object]] = {
         "signal another session": lambda: os.kill(pid, 0),
+        "limit another session": lambda: resource.prlimit(pid, resource.RLIMIT_CORE, (0, 0)),
         "inspect another session's process": lambda: os.readlink(f"/proc/{pid}/cwd"),
         "read another session's files": Path(file).read_bytes,
     }
