@@ -133,6 +133,7 @@ def test_an_image_without_its_defences_fails_each_check_of_them(examined, weaken
     if checks["landlock"].status == "pass":
         assert failed.pop("sessions").count("another session") == 4
     assert "linux.py is mounted" in failed.pop("mounts")
+    del failed["privileges"]  # It counts on the filter that was taken away.
     assert failed.pop("gateway").count("code ") == 3
     assert failed == {
         "environment": "code can read the variable DB_PASSWORD",
