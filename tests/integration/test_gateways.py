@@ -1,5 +1,6 @@
 """Finding, sharing, replacing and ending gateways."""
 
+import gc
 import json
 import os
 import signal
@@ -105,10 +106,12 @@ def test_30_processes_starting_at_once_share_one_gateway(image, open_box, place)
         assert len(api.containers(all=True, filters={"label": label})) == 1
 
 
+@pytest.mark.filterwarnings("ignore::ResourceWarning")  # docker-py drops a refused socket open.
 def test_without_docker_nothing_runs_on_the_host(place, monkeypatch):
     monkeypatch.setenv("DOCKER_HOST", f"unix://{place['home']}/no-docker.sock")
     with Sandbox(**place) as box, pytest.raises(GatewayError, match=r"(?s)Docker.*local"):
         box.bash("touch ran")
+    gc.collect()
     assert not (place["workspace"] / "ran").exists()
 
 

@@ -116,18 +116,20 @@ class Sessions:
         if not known or not (gateway := await self.backend.health()):
             return SessionList(sessions=[])
         states = await asyncio.gather(*(gateway.state_of(str(r.kernel)) for r in known))
+        # A controller that was killed has left its record saying that it runs.
+        found = [(r, r.running and s != "idle") for r, s in zip(known, states, strict=True) if s]
         infos = [
             SessionInfo(
                 name=record.name,
                 cwd=record.cwd,
-                busy=record.running,
+                busy=busy,
                 calls=record.calls,
                 started=datetime.fromtimestamp(record.started, UTC),
                 last_used=datetime.fromtimestamp(record.last_used, UTC),
                 checkpoints=record.checkpoints,
             )
-            for record, state in zip(known, states, strict=True)
-            if state and (record.running or not record.is_expired)
+            for record, busy in found
+            if busy or not record.is_expired
         ]
         return SessionList(sessions=sorted(infos, key=lambda info: (info.name, info.cwd)))
 
