@@ -147,6 +147,16 @@ async def test_cancelling_interrupts_the_cell_and_keeps_the_variables(client, sh
     assert (await python(client, "kept")).structured_content["value"] == "7"
 
 
+async def test_after_a_cancelled_cell_had_to_be_killed_the_next_result_says_so(client, shared):
+    name = secrets.token_hex(4)
+    deaf = f"import signal, time; signal.signal(2, signal.SIG_IGN); write('{name}', '')"
+    task = asyncio.create_task(python(client, f"{deaf}; time.sleep(500)", timeout=600))
+    await until((shared["workspace"] / name).exists)
+    task.cancel()
+    after = (await python(client, "1")).structured_content
+    assert after["state"] in ("lost", "restored") and after["notices"][0] in after["text"]
+
+
 async def test_a_notebook_is_created_edited_run_and_read(client):
     notebook = {"notebook_path": f"{secrets.token_hex(4)}.ipynb"}
     await client.call_tool("notebook", notebook | {"action": "create"})
