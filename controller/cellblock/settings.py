@@ -110,7 +110,8 @@ Host = Annotated[
     str,
     _shaped(
         r"(\*\.(?=[^.]+\.))?([A-Za-z0-9]([A-Za-z0-9-]*[A-Za-z0-9])?\.)*"
-        r"[A-Za-z0-9]([A-Za-z0-9-]*[A-Za-z0-9])?(:[1-9]\d{0,4})?",
+        r"[A-Za-z0-9]([A-Za-z0-9-]*[A-Za-z0-9])?"
+        r"(:([1-9]\d{0,3}|[1-5]\d{4}|6[0-4]\d{3}|65[0-4]\d\d|655[0-2]\d|6553[0-5]))?",
         "a host with an optional port, such as example.org, *.example.org or 192.0.2.7:8080",
     ),
 ]

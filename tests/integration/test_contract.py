@@ -235,6 +235,11 @@ def test_rich_output_arrives(box):
     assert [image.data for image in result.images] == [b"\x89PNG\r\n\x1a\n"]
 
 
+def test_a_lone_surrogate_costs_neither_the_output_nor_the_reply(box):
+    result = box.run("print('a\\ud800'); raise ValueError('b\\ud800')")
+    assert (result.stdout, result.error.value) == ("a\ufffd\n", "b\ufffd")
+
+
 def test_a_huge_display_spills_and_the_session_lives(box):
     result = box.run("from IPython.display import HTML; display(HTML('x' * 2_000_000))")
     assert result.truncation.total_bytes >= 2_000_000

@@ -165,6 +165,12 @@ def test_a_call_in_another_process_can_be_interrupted(box, chosen, controller):
         assert session.run("x").value == "41"
 
 
+def test_orphans_leave_no_zombies(box):
+    box.run("import glob, os\nfor _ in range(1000): os.system('true &')").raise_for_status()
+    zombies = "run('grep -ls \"State:.Z\" /proc/*/status', quiet=True).stdout"
+    eventually(lambda: box.run(zombies).value == "''")
+
+
 def test_a_reset_with_checkpoints_is_as_clean_as_one_without(box, chosen):
     look = "import os, sys\n"
     look += "print(os.getcwd(), env('A'), env('B'), 'x' in dir(), 'wave' in sys.modules)"

@@ -269,6 +269,12 @@ def test_per_call_kernels_are_always_shut_down(world):
     assert cancelled.cancelled() and not world.host.kernels
 
 
+def test_a_per_call_run_does_not_say_that_its_state_is_kept(world):
+    request = ExecuteRequest(cells=[Cell("ok 100"), Cell("wait 101")], timeout=1)
+    result = world.do(world.controller().perform(ops.EXECUTE, request))
+    assert result.notices[-1] == "Cell 2 did not finish."
+
+
 def test_a_known_name_with_another_cwd_is_a_separate_kernel(world):
     one = world.controller()
     world.run(one, "s")

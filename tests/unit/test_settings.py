@@ -94,6 +94,7 @@ def test_our_own_variable_beats_that_of_xcsh_which_is_checked_too(monkeypatch):
         ("timeout = nan", "timeout: .*finite"),
         ('memory = "lots"', "memory: .*512m or 4g"),
         ('packages = ["--index-url=x"]', "packages.0: .*a package's name"),
+        ('allow_hosts = ["a.example:65535", "a.example:65536"]', "^[^;]*allow_hosts.1: .*port"),
         ("shared_gateway = false", "Shared Python gateway required; local gateways are disabled"),
         ('home = "/elsewhere"', "set it as CELLBLOCK_HOME"),
         ("backend = local", r"config.toml: .*line 1"),

@@ -57,6 +57,7 @@ class Call:
         self._status: Status = "ok"
         self._failed: CellResult | None = None
         self._last = Execution()
+        self._is_one_off = False
 
     async def run(self, session: Session) -> None:
         def run_cell(index: int, stop: Stop, on_output: OnOutput) -> Awaitable[Execution]:
@@ -71,6 +72,7 @@ class Call:
                 history=not self._is_bash,
             )
 
+        self._is_one_off = session.is_one_off
         await self.run_with(run_cell)
 
     async def run_with(self, run_cell: RunCell) -> None:
@@ -153,7 +155,7 @@ class Call:
     def _failed_cell_notice(self, cell: CellResult, state: State) -> str:
         number, skipped = cell.index + 1, len(self._cells) - cell.index - 1
         notice = f"Cell {number} {'failed' if self._status == 'error' else 'did not finish'}."
-        if state == "kept" or self._status == "error":
+        if not self._is_one_off and (state == "kept" or self._status == "error"):
             notice += f" Earlier state is kept, so only cell {number} needs to be sent again."
         if skipped:
             notice += f" The {skipped} after it did not run."

@@ -24,6 +24,7 @@ from cellblock.workspace import MOUNT_POINT
 T = TypeVar("T")
 
 DESCRIPTORS_PER_CALL = 8
+AT_ONCE = "python3-now"  # Our gateway forks this kernel even while it is still preloading.
 
 
 class Launcher:
@@ -40,7 +41,7 @@ class Launcher:
 
         async def attempt(gateway: Gateway) -> Kernel | None:
             spare = None if name else await self._take_spare(gateway)
-            kernel = spare or await self._blank(gateway, name)
+            kernel = spare or await self._blank(gateway, AT_ONCE if gateway.is_ours else name)
             try:
                 if await self._furnish(kernel, record, modules):
                     return kernel

@@ -182,7 +182,8 @@ class Sessions:
             if request.env and not session.record.kernel:
                 session.record.env = request.env
             await change(self._pool, session, request.name)
-            return "".join(f"\n{notice}" for notice in session.record.notices)
+            is_new = [] if session.record.calls else ["The session is new, and has run nothing."]
+            return "".join(f"\n{notice}" for notice in (*is_new, *session.record.notices))
 
         if self._settings.kernel_mode == "per-call":
             raise InvalidRequest("There are no checkpoints when kernel_mode is per-call.")

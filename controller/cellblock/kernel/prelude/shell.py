@@ -44,6 +44,8 @@ def install() -> None:
     # With this flag, which serves a prompt, every unclosed bracket is just "incomplete input".
     shell.compile.flags &= ~getattr(codeop, "PyCF_ALLOW_INCOMPLETE_INPUT", 0)
     shell.system = _system
+    if pack := getattr(shell.kernel.session, "pack", None):
+        shell.kernel.session.pack = lambda part: _packed(pack, part)
     vars(builtins)["__cellblock__"] = types.SimpleNamespace(enter=enter, load=load, bash=bash)
 
 
@@ -83,6 +85,14 @@ def load(name: str, source: str) -> None:
 def bash(command: str) -> None:
     if code := run_bash(command):
         raise CommandFailed(f"Command exited with code {code}")
+
+
+def _packed(pack: Any, part: Any) -> Any:
+    """A stock kernel drops a message with a lone surrogate, even the reply that ends its cell."""
+    try:
+        return pack(part)
+    except UnicodeEncodeError as error:  # Its `object` is the whole part, as JSON.
+        return re.sub("[\ud800-\udfff]", "\ufffd", error.object).encode()
 
 
 def _system(command: str) -> None:
