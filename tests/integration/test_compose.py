@@ -237,8 +237,27 @@ def test_a_vanished_source_is_not_made_again(appliance):
     assert not (appliance.workspace / ".git").exists()
 
 
+def test_up_again_moves_to_the_checkout_itself_and_adds_the_proxy(appliance):
+    appliance.up(CELLBLOCK_WORKSPACE=".", CELLBLOCK_ALLOW_HOSTS="allowed.example")
+    with appliance.connect() as box:
+        assert box.run("import os; os.path.exists('keys')").value == "False"
+        for name in ("compose.yaml", "compose.override.yaml", "scripts/up", "controller/new"):
+            assert "Read-only file system" in box.run(f"open({name!r}, 'a')").error.value
+            with pytest.raises(errors.Refused):
+                box.files.put(name, "")
+    wanted, actual = policy.proxy_config(), appliance.inspect("proxy")["HostConfig"]
+    assert {key: actual[key] for key in wanted} == wanted
+
+
+def test_an_override_that_was_made_for_another_workspace_is_refused(appliance):
+    done = appliance.compose("run", "--rm", "--no-deps", "-T", "controller", check=False)
+    assert done.returncode == 1 and "Run scripts/up" in done.stderr
+
+
 def test_plain_compose_up_serves_the_default_workspace_under_a_given_token(appliance):
-    appliance.compose("down", "--timeout", "1")  # The volumes stay, and may change owner.
+    appliance.compose(
+        "--profile", "proxy", "down", "-t", "1"
+    )  # The volumes stay, and may change owner.
     for name in ("compose.override.yaml", ".env"):
         (appliance.checkout / name).unlink()
     appliance.token = SECRET

@@ -181,7 +181,7 @@ class Sandbox(Blocking[AsyncSandbox]):
         self.files = Files(self._inner.files, self._bridge)
         self.notebooks = Notebooks(self._inner.notebooks, self._bridge)
         self.tools = Tools(self._inner.tools, self._bridge)
-        own = self.session()
+        own = Session(self._inner._own, self._bridge)
         self.run, self.stream, self.bash = own.run, own.stream, own.bash
         self.interrupt, self.checkpoint = own.interrupt, own.checkpoint
         self.restore, self.fork = own.restore, own.fork
