@@ -90,10 +90,11 @@ def test_a_protected_name_that_code_makes_is_reported_once_and_costs_no_state(pr
     assert (result.value, result.notices) == ("1", [])
 
 
-@pytest.mark.parametrize("name", [".env", "app/deep/.env"])
-def test_a_hidden_file_that_an_editor_saves_stays_hidden(project, name):
+@pytest.mark.parametrize(("name", "saves"), [(".env", 1), ("app/deep/.env", 2)])
+def test_a_hidden_file_that_an_editor_saves_stays_hidden(project, name, saves):
     project.run("x = 1")
-    save_as_an_editor_does(project.root / name, FILES[name])
+    for _ in range(saves):  # The second may get the first file's inode number back.
+        save_as_an_editor_does(project.root / name, FILES[name])
     result = project.run(f"open({name!r}).read()")
     assert (result.value, result.state) == ("''", "lost")
 

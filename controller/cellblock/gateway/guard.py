@@ -19,13 +19,13 @@ class Guard:
         self._file = folder / "guard.json"
         self._lenient = lenient  # A runtime such as gVisor does not show where a mount is from.
         self._about: dict[str, Any] = {}
-        self._inodes: dict[str, int | None] = {}
+        self._stamps: list[int] = []
         self._reviewed: tuple[int, int] | None = None
 
     def is_undisturbed(self) -> bool:
         if not self._about:
             return True  # A stock gateway has no mounts to check.
-        if self._inodes != self._mount_inodes():
+        if self._stamps != self._mount_stamps():
             return False
         return not self._new_at_the_top()
 
@@ -34,14 +34,12 @@ class Guard:
         self._about, self._reviewed = about, None
         if not about:
             return []
-        self._inodes = self._mount_inodes()
+        self._stamps = self._mount_stamps()
         if about["lost_mounts"]:
             return list(about["lost_mounts"])
         if known := self._recall():
             # Linux keeps a mount when a folder above it is replaced, the workspace itself included.
-            if replaced := [
-                p for p, inode in self._inodes.items() if known["inodes"].get(p) != inode
-            ]:
+            if replaced := [p for p, inode in known["inodes"].items() if self._inode(p) != inode]:
                 return replaced
             # While a cell runs, it may be the one that made them.
             return [] if about["is_busy"] else self._new_at_the_top()
@@ -82,9 +80,16 @@ class Guard:
 
         return [entry.path for entry in wanted if not is_covered(entry)]
 
-    def _mount_inodes(self) -> dict[str, int | None]:
-        # An editor saves by renaming a new file over the old, and that takes the mount away.
-        return {p: getattr(self._status(p), "st_ino", None) for p in self._about["mounts"]}
+    def _mount_stamps(self) -> list[int]:
+        # An editor saves by renaming a new file over the old, and that takes the mount away. Its
+        # inode would not tell, since numbers are reused; a writable folder's time always changes.
+        return [
+            self._inode(path) if kind == "writable" else self._changed(path)
+            for path, kind in self._about["mounts"].items()
+        ]
+
+    def _inode(self, path: str) -> int:
+        return getattr(self._status(path), "st_ino", 0)
 
     def _changed(self, path: str) -> int:
         return getattr(self._status(path), "st_ctime_ns", 0)
@@ -102,6 +107,7 @@ class Guard:
         return {}
 
     def _remember(self, tolerated: list[str]) -> None:
-        known = self._recall() or {"inodes": self._inodes, "tolerated": []}
+        inodes = {path: self._inode(path) for path in self._about["mounts"]}
+        known = self._recall() or {"inodes": inodes, "tolerated": []}
         known["tolerated"] += tolerated
         replace_file(self._file, json.dumps({self._about["instance"]: known}).encode())
