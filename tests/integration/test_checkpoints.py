@@ -111,6 +111,14 @@ def test_forks_do_not_see_each_other_s_changes(box):
         assert saved.name == "a" and box.run("1").artifacts == []
 
 
+def test_a_fork_that_crashes_in_its_first_cell_is_rescued(box, shared):
+    box.run("import os; x = 1")
+    with box.fork(name()) as fork:
+        await_rescue(**shared)
+        assert "after the fork" in fork.run("os._exit(1)").text
+        assert fork.run("x").value == "1"
+
+
 def test_a_fork_outlives_its_origin(box):
     origin = box.session()
     origin.run("import tempfile; path = tempfile.mkdtemp()")

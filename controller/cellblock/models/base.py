@@ -70,8 +70,8 @@ _AS_A_VARIABLE = _explained("should be letters, digits and _, and not start with
 _WITHOUT_NUL = _explained("should hold no NUL character")
 
 Text = Annotated[str, AfterValidator(_encodable)]
-# Linux takes 128 KiB for one argument or variable, and a character may be four bytes.
-Argument = Annotated[str, Field(pattern=r"^[^\x00]*$", max_length=32_000), _WITHOUT_NUL]
+# Linux takes 128 KiB for one argument or variable.
+Argument = Annotated[str, Field(pattern=r"^[^\x00]*$", max_length=130_000), _WITHOUT_NUL]
 PathText = Annotated[str, Field(pattern=r"^[^\x00]*$", min_length=1, max_length=4096), _WITHOUT_NUL]
 EnvName = Annotated[str, Field(pattern=r"^[A-Za-z_][A-Za-z0-9_]*$", max_length=256), _AS_A_VARIABLE]
 Env = Annotated[dict[EnvName, Argument], Field(max_length=256)]

@@ -77,6 +77,10 @@ class Kernel(Configurable):
         await process.launch_kernel([], family=self.family, **request)
         return process
 
+    def inherit_from(self, origin: "Kernel") -> None:
+        """A fork has variables worth rescuing before it has run a cell of its own."""
+        self._terms |= {"rescue": origin._terms.get("rescue"), "label": "the fork"}
+
     def admit(self, client: Client) -> None:
         self._clients.insert(0, client)
 

@@ -35,7 +35,9 @@ class Kernels(MappingKernelManager):
         await origin.checkpoint(name)
         try:
             checkpoint = await origin.checkpoints.find(name)
-            return await self._add(origin.family, checkpoint.fork.link, is_new_session=True)
+            kernel_id = await self._add(origin.family, checkpoint.fork.link, is_new_session=True)
+            self.find(kernel_id).inherit_from(origin)
+            return kernel_id
         finally:
             origin.checkpoints.drop(name)
 
