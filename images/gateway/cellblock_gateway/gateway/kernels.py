@@ -67,7 +67,7 @@ class Kernels(MappingKernelManager):
 
     @property
     def is_busy(self) -> bool:
-        return any(kernel.is_busy for kernel in self._kernels.values())
+        return any(kernel.runs_a_cell for kernel in self._kernels.values())
 
     @property
     def rescue_is_due(self) -> bool:

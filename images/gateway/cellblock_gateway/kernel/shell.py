@@ -49,7 +49,8 @@ class Shell(ZMQInteractiveShell):
         return bool(
             first
             and not _MAYBE_IPYTHON.search(raw_cell)
-            and not self.find_line_magic(first[0])
+            and first[0] not in self.magics_manager.magics["line"]
+            and first[0] not in self.magics_manager.lazy_magics
             and not isinstance(self.user_ns.get(first[0]), Macro | IPyAutocall)
             and not self.autocall
             and self._transformers() == self._stock_transformers
