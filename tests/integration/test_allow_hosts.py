@@ -120,6 +120,8 @@ def test_an_unlisted_host_is_refused_told_of_and_audited(net, url):
     assert f"refused a connection to {net.unlisted.host}" in notice
     assert refusals(net.home) == [*before, net.unlisted.host]
     assert net.box.run("1").notices == []
+    [listing] = net.home.rglob("refusals/hosts")
+    assert listing.stat().st_mode & 0o006 == 0o006  # A controller that is not root needs that.
 
 
 def test_another_name_for_a_listed_address_is_refused(net):
