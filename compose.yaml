@@ -15,6 +15,9 @@ x-workspace: &workspace
   type: bind
   source: ${CELLBLOCK_WORKSPACE:-./workspace}
   target: /workspace
+  # Without an option here, newer Compose makes a missing source, as root. Compose 1 does not know
+  # create_host_path, so this repeats a default.
+  bind: {propagation: rprivate}
 
 services:
   controller:

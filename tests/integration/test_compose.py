@@ -260,6 +260,9 @@ def test_plain_compose_up_serves_the_default_workspace_under_a_given_token(appli
     )  # The volumes stay, and may change owner.
     for name in ("compose.override.yaml", ".env"):
         (appliance.checkout / name).unlink()
+    missing = appliance.checkout / "missing"
+    assert appliance.compose("up", "-d", check=False, CELLBLOCK_WORKSPACE=str(missing)).returncode
+    assert not missing.exists()
     appliance.token = SECRET
     appliance.compose("up", "-d", CELLBLOCK_WORKSPACE="", CELLBLOCK_TOKEN=SECRET)
     eventually(lambda: answers(appliance), 60)

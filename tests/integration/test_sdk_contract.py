@@ -107,14 +107,14 @@ async def test_a_stream_gives_events_in_order_and_last_the_result(sdk):
     code = (
         "print('a\\u2028b\\n\\ndata: c\\n' + '€' * 100_000)\n"
         "display({'image/png': 'iVBORw0KGgo='}, raw=True)\n"
-        "display({'application/json': {'n': [1, None]}}, raw=True)"
+        "display({'application/json': {'n': [2**70 + 1, None]}}, raw=True)"
     )
     *events, result = [event async for event in sdk.stream(code)]
     assert "".join(e.text for e in events if getattr(e, "stream", "") == "stdout") == text
     assert [e.status for e in events if e.kind == "cell"][-2:] == ["running", "complete"]
     image, value = (e for e in events if e.kind == "display")
     assert image.image.data == result.images[0].data == b"\x89PNG\r\n\x1a\n"
-    assert [value.json_output] == result.json_outputs == [{"n": [1, None]}]
+    assert [value.json_output] == result.json_outputs == [{"n": [2**70 + 1, None]}]
 
 
 async def test_code_has_stopped_once_a_stream_is_closed(sdk, name, mark):

@@ -1,6 +1,7 @@
 """`Remote`: a controller in another process, reached over HTTP."""
 
 import asyncio
+import json
 import re
 import socket
 import ssl
@@ -10,7 +11,6 @@ from typing import Any
 from urllib.parse import quote, urlsplit
 
 import httpx
-import orjson
 from pydantic import ValidationError
 
 from cellblock import audit
@@ -47,7 +47,7 @@ class Remote:
 
     async def perform(self, operation: Operation[Asked, Answer], request: Asked) -> Answer:
         async with self._exchange(operation, request) as response:
-            return operation.response.model_validate(orjson.loads(await response.aread()))
+            return operation.response.model_validate(json.loads(await response.aread()))
 
     async def stream(
         self, operation: Operation[Asked, Answer], request: Asked
@@ -65,9 +65,9 @@ class Remote:
                     if kind == b"error":
                         raise wire.Failure.model_validate_json(data).as_error()
                     if kind in PROGRESS:
-                        yield PROGRESS[kind].model_validate(orjson.loads(data))
+                        yield PROGRESS[kind].model_validate(json.loads(data))
                     else:
-                        answer = operation.response.model_validate(orjson.loads(data))
+                        answer = operation.response.model_validate(json.loads(data))
             if answer is None:
                 raise httpx.ReadError("the events ended early")
         yield answer
@@ -128,7 +128,7 @@ class Remote:
                 f"The connection to the controller at {self._url} broke "
                 f"({str(error) or 'reset'}). The request may have been carried out."
             ) from None
-        except (ValidationError, orjson.JSONDecodeError):
+        except (ValidationError, json.JSONDecodeError):
             raise GatewayError(
                 f"What answers at {self._url} is not a cellblock controller of this version."
             ) from None
