@@ -82,7 +82,7 @@ class PretendKernel:
         self.host, self.id = host, str(next(host.ids))
         self.sockets, self.probes = [], []
         self.cell = None  # The verb, socket and request id of the one that is running.
-        self.is_dead = False
+        self.is_dead, self.hang_ups = False, 0
         self.session = None
         self.variables = []  # The numbers of the cells that it has begun.
 
@@ -139,6 +139,7 @@ class PretendKernel:
             socket.say("status", {"execution_state": "dead"})
 
     def hang_up(self):
+        self.hang_ups += 1
         for socket in list(self.sockets):
             socket.abort()
 
@@ -168,6 +169,7 @@ class Host:
 
 class PretendApi:
     url = "pretend://gateway"
+    is_frozen = False  # Its kernels run on.
 
     def __init__(self, host):
         self.host = host
@@ -186,7 +188,7 @@ class PretendApi:
             case _, [kernel_id, *action]:
                 kernel = self._find(kernel_id)
                 if method == "DELETE":
-                    if kernel.cell:
+                    if kernel.cell and kernel.hang_ups < 2:  # Else it could not be stopped.
                         self.host.faults.append(f"kernel {kernel.id} was ended in mid-cell")
                     kernels.pop(kernel_id).hang_up()
                 elif action == ["restore"]:
@@ -208,8 +210,8 @@ class PretendApi:
 
     async def _arrive(self):
         await asyncio.sleep(0)
-        if self.host.api is not self:
-            raise Unreachable("The gateway is gone.")
+        if self.host.api is not self or self.is_frozen:
+            raise Unreachable("The gateway does not answer.")
 
     def _find(self, kernel_id):
         if kernel_id not in self.host.kernels:
@@ -232,6 +234,8 @@ class PretendBackend(Backend):
         return self.gateway if self.host.api else None
 
     async def _provide(self):
+        if self.host.api and self.host.api.is_frozen:
+            self.host.crash()
         while not (gateway := await self.health()):
             self.host.api = PretendApi(self.host)
             self.host.starts += 1

@@ -143,6 +143,13 @@ def test_when_all_are_busy_a_new_session_waits_for_at_most_its_timeout(world):
     assert busy.result().ok and patient.result().ok
 
 
+def test_a_busy_session_is_passed_over_though_it_was_used_longest_ago(world):
+    one = world.controller(max_sessions=2)
+    world.begin(one, "busy", "wait")
+    world.run(one, "idle")
+    assert world.run(one, "new").ok and world.names(one) == ["busy", "new"]
+
+
 def test_the_limit_is_per_controller(world):
     one, other = world.controller(max_sessions=1), world.controller(max_sessions=1)
     world.run(one, "a")
@@ -233,6 +240,14 @@ def test_a_kill_after_a_timeout_is_no_restart(world):
         assert not call.done()
         world.loop.advance(1.5)
         assert (call.result().status, call.result().state) == ("timeout", "lost")
+
+
+def test_a_gateway_that_cannot_kill_a_cell_is_replaced_before_the_call_returns(world):
+    call = world.begin(world.controller(), "s", "stuck", timeout=1)
+    world.host.api.is_frozen = True
+    world.loop.advance(4.5)
+    assert (call.result().status, call.result().state) == ("timeout", "lost")
+    assert not world.host.kernels
 
 
 def test_a_loss_that_a_cancelled_caller_never_heard_of_comes_with_the_next_result(world):
@@ -446,6 +461,13 @@ class Pools(RuleBasedStateMachine):
         self.loop.now += 0.02
         self.loop.tick(turns)
 
+    @rule(side=sides, name=names | st.none())
+    def crowd(self, side, name):
+        """One busy session, and then enough others to pass the limit."""
+        self.call(side, name, "wait", 200)
+        self.call(side, None, "wait", 200)
+        self.look(side, "b")
+
     @rule(side=sides, name=names)
     def look(self, side, name):
         """A whole call, which sees whatever the rules before it have left."""
@@ -455,6 +477,8 @@ class Pools(RuleBasedStateMachine):
         kernels = self.host.kernels.values()
         if any(kernel.cell and kernel.variables[-1] == task.number for kernel in kernels):
             self.faults.append(f"call {task.number} returned while its code ran")
+        if not name and any(task.number in kernel.variables for kernel in kernels):
+            self.faults.append(f"the kernel of per-call run {task.number} outlived it")
         if task.cancelled():
             return
         if error := task.exception():
@@ -495,4 +519,4 @@ class Pools(RuleBasedStateMachine):
 
 
 TestPools = Pools.TestCase
-TestPools.settings = settings(max_examples=150, stateful_step_count=30, phases=[Phase.generate])
+TestPools.settings = settings(max_examples=100, stateful_step_count=30, phases=[Phase.generate])

@@ -200,8 +200,7 @@ class Kernel:
         if await reaches(lambda: execution.done, grace):
             return
         if not execution.answered:
-            execution.killed = True
-            await self._kill()
+            execution.killed = await self._kill()
             began = asyncio.get_running_loop().time()
         if not (self.gateway.is_ours and await reaches(lambda: execution.done, grace / 2)):
             self.connection.close()
@@ -213,12 +212,17 @@ class Kernel:
             # ipykernel notices the interrupt of an `await` only when another message comes.
             await self.connection.send(wire.Request("kernel_info_request", {}))
 
-    async def _kill(self) -> None:
-        if not self.gateway.is_ours:
-            await end_kernel(self.gateway, self.id)
-            return
-        with suppress(GatewayError):
-            await self.gateway.api.request("POST", f"/api/cellblock/kernels/{self.id}/kill", {})
+    async def _kill(self) -> bool:
+        """False if the gateway did not confirm it, and so the cell may still be running."""
+        request = self.gateway.api.request
+        try:
+            if self.gateway.is_ours:
+                await request("POST", f"/api/cellblock/kernels/{self.id}/kill", {})
+            else:
+                await request("DELETE", f"/api/kernels/{self.id}")
+        except GatewayError:
+            return False
+        return True
 
 
 async def end_kernel(gateway: Gateway, kernel_id: str) -> None:

@@ -175,7 +175,8 @@ class Session:
                         "have run in part or in full, and some output may be missing."
                     )
             except GatewayError as error:
-                await self.end(f"the gateway was lost in mid-cell. {error}".rstrip("."))
+                cause = "the gateway was lost in mid-cell, so the cell could not be stopped"
+                await self.end(f"{cause}. {error}".rstrip("."))
         else:
             record.running, record.deaths = False, 0
 
