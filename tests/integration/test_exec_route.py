@@ -1,14 +1,14 @@
 """The route for an engine in a VM, forced on an engine that has no need of it."""
 
-import gc
 import json
 import os
 import subprocess
+import sys
 from pathlib import Path
 
 import pytest
 
-from cellblock import CellblockError, Sandbox
+from cellblock import Sandbox
 from cellblock.gateway import tunnel
 from cellblock.gateway.engine import engine
 from cellblock.settings import Settings
@@ -55,7 +55,6 @@ def test_a_gateway_that_was_killed_is_replaced(routed):
         assert (result.value, result.state) == ("2", "lost")
 
 
-@pytest.mark.filterwarnings("ignore::ResourceWarning")  # docker-py's, after a failed connect.
 def test_the_current_docker_context_is_the_engine_that_is_used(routed, tmp_path, monkeypatch):
     def docker(*arguments):
         return subprocess.run(["docker", *arguments], check=True, capture_output=True).stdout
@@ -67,9 +66,10 @@ def test_the_current_docker_context_is_the_engine_that_is_used(routed, tmp_path,
     docker("context", "create", "real", "--docker", f"host={real}")
     docker("context", "create", "absent", "--docker", f"host=unix://{tmp_path}/absent.sock")
     docker("context", "use", "absent")
-    with Sandbox(**routed) as box, pytest.raises(CellblockError, match="Docker is not running"):
-        box.run("1")
-    gc.collect()
+    # In a process of its own, since docker-py leaks the socket of a failed connection.
+    command = [sys.executable, "-m", "cellblock", "run", "--workspace", routed["workspace"], "1"]
+    monkeypatch.setenv("CELLBLOCK_HOME", str(routed["home"]))
+    assert b"Docker is not running" in subprocess.run(command, capture_output=True).stderr
     docker("context", "use", "real")
     with Sandbox(**routed) as box:
         assert box.run("1").value == "1"
