@@ -61,9 +61,14 @@ class AuditLog:
             if file.write(line) < len(line):
                 file.truncate(status.st_size)  # Half a line would spoil the next one too.
                 raise OSError(0, "the disk is full")
-            # While we waited for the lock, another process may have rotated this very file.
-            if status.st_size > ROTATE_BYTES and os.path.samestat(status, self.path.stat()):
-                names = [str(self.path), *(f"{self.path}.{age}" for age in range(1, OLD_FILES + 1))]
-                for age in reversed(range(OLD_FILES)):
-                    with suppress(FileNotFoundError):
-                        os.replace(names[age], names[age + 1])
+            if status.st_size > ROTATE_BYTES:
+                # While we waited for the lock, another process may have rotated this very file.
+                with suppress(FileNotFoundError):
+                    if os.path.samestat(status, self.path.stat()):
+                        self._rotate()
+
+    def _rotate(self) -> None:
+        names = [str(self.path), *(f"{self.path}.{age}" for age in range(1, OLD_FILES + 1))]
+        for age in reversed(range(OLD_FILES)):
+            with suppress(FileNotFoundError):
+                os.replace(names[age], names[age + 1])
