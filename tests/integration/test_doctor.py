@@ -51,9 +51,10 @@ def weaken(monkeypatch, tmp_path):
             assert old in source
             (edited := tmp_path / name.replace("/", "-")).write_text(source.replace(old, new))
             mounts.append(policy.bind(edited, f"/opt/cellblock/python/cellblock_gateway/{name}"))
-        sound = policy.host_config
+        # Neither is part of a gateway's key, so it is still found and stopped after the test.
+        sound, usual = policy.host_config, policy.workspace_mounts
         monkeypatch.setattr(policy, "host_config", lambda *given: sound(*given) | dict(config))
-        monkeypatch.setattr(policy, "data_mounts", lambda _: mounts)
+        monkeypatch.setattr(policy, "workspace_mounts", lambda *given: usual(*given) + mounts)
 
     return weaken
 
