@@ -25,10 +25,15 @@ from waiting import eventually
 INSTALL = "python -m pip install jupyter_kernel_gateway ipykernel"
 
 
-@pytest.fixture(params=["docker", "local"])
-def ours(request, monkeypatch):
-    """The settings of each backend that starts its own gateway."""
+@pytest.fixture(autouse=True)
+def this_venv(monkeypatch):
+    """It is undone last, so that `open_box` finds the same local gateway when it stops it."""
     monkeypatch.setenv("VIRTUAL_ENV", sys.prefix)
+
+
+@pytest.fixture(params=["docker", "local"])
+def ours(request):
+    """The settings of each backend that starts its own gateway."""
     return {"backend": request.param, "preload": []}
 
 
@@ -111,6 +116,7 @@ def test_without_docker_nothing_runs_on_the_host(place, monkeypatch):
     monkeypatch.setenv("DOCKER_HOST", f"unix://{place['home']}/no-docker.sock")
     with Sandbox(**place) as box, pytest.raises(GatewayError, match=r"(?s)Docker.*local"):
         box.bash("touch ran")
+    del box
     gc.collect()
     assert not (place["workspace"] / "ran").exists()
 
@@ -204,8 +210,7 @@ def test_skip_check_goes_straight_to_the_gateway(open_box, place, no_venv, monke
         box.run("1")
 
 
-def test_a_local_gateway_killed_in_mid_cell_takes_the_cell_along(open_box, place, monkeypatch):
-    monkeypatch.setenv("VIRTUAL_ENV", sys.prefix)
+def test_a_local_gateway_killed_in_mid_cell_takes_the_cell_along(open_box, place):
     box, life = open_box(backend="local"), place["workspace"] / "life"
     with ThreadPoolExecutor() as threads:
         running = threads.submit(box.run, hold(life) + "sum(range(5 * 10**9))", timeout=100)
@@ -216,8 +221,7 @@ def test_a_local_gateway_killed_in_mid_cell_takes_the_cell_along(open_box, place
     assert box.run("1").ok
 
 
-def test_a_module_that_will_not_stop_is_left_out_and_leaves_no_kernel(open_box, place, monkeypatch):
-    monkeypatch.setenv("VIRTUAL_ENV", sys.prefix)
+def test_a_module_that_will_not_stop_is_left_out_and_leaves_no_kernel(open_box, place):
     (place["home"] / "modules").mkdir(parents=True)
     (place["home"] / "modules/slow.py").write_text(hold("life") + "sum(range(10**12))")
     result = open_box(backend="local", timeout=1, interrupt_grace=0.2).run("1", timeout=30)

@@ -56,7 +56,7 @@ class LocalBackend(SharedBackend):
             raise NotFound("No gateway has run for this workspace.") from None
 
     async def _launch(self, record: Record) -> None:
-        with self.trace.phase("preflight"):
+        if not self.interpreter:
             await self.preflight()
         private_folder(self.folder / "outbox")
         with socket.create_server(("127.0.0.1", 0)) as probe:
@@ -83,6 +83,8 @@ class LocalBackend(SharedBackend):
             pid_file.write(f"{process.pid:<10}")
         threading.Thread(target=process.wait, daemon=True).start()  # It must not be left a zombie.
         record.url, record.handle = f"http://127.0.0.1:{port}", str(process.pid)
+        with self.trace.phase("preflight"):  # It is about as slow as the start, so the two overlap.
+            await self.preflight()
 
     async def _last_words(self, record: Record) -> str | None:
         return None if self._is_alive() else (await self.logs())[-2000:]

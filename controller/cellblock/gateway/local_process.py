@@ -7,6 +7,7 @@ import time
 from typing import Any
 
 from jupyter_client.kernelspec import KernelSpec, KernelSpecManager
+from jupyter_server.services.kernels.connection.channels import ZMQChannelsWebsocketConnection
 from kernel_gateway.gatewayapp import KernelGatewayApp
 from tornado.ioloop import PeriodicCallback
 
@@ -29,9 +30,17 @@ class Interpreters(KernelSpecManager):
         return KernelSpec(argv=argv, language="python", resource_dir=os.getcwd())
 
 
+class PromptConnection(ZMQChannelsWebsocketConnection):
+    def connect(self) -> Any:
+        self.websocket_handler.set_nodelay(True)  # Nagle's algorithm holds each reply for 40 ms.
+        return super().connect()
+
+
 def main(port: str, gateway_idle_timeout: str, session_idle_timeout: str) -> None:
     orphan_timeout = max(3600, int(float(session_idle_timeout)))
-    app: Any = KernelGatewayApp.instance(kernel_spec_manager_class=Interpreters)
+    app: Any = KernelGatewayApp.instance(
+        kernel_spec_manager_class=Interpreters, kernel_websocket_connection_class=PromptConnection
+    )
     app.initialize(
         [
             "--ip=127.0.0.1",
