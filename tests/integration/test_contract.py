@@ -63,6 +63,10 @@ def file(chosen):
     return chosen["workspace"] / f"file-{secrets.token_hex(4)}"
 
 
+def kernels_of(box):
+    return [seat.session.kernel for seat in box._inner.transport.sessions._pool._admitted]
+
+
 def has_x(session):
     result = session.run("x")
     return (result.value, result.state) == ("41", "kept")
@@ -151,9 +155,11 @@ def test_a_cell_that_will_not_stop_is_killed_before_the_call_returns(box, file):
 
 
 def test_a_death_is_reported_and_its_cell_never_runs_again(box, backend, file):
+    [kernel] = kernels_of(box)
     result = box.run(f"import os; os.system('echo line >> {file.name}'); os._exit(7)")
     assert (result.status, result.state) == ("died", "lost")
     assert ("exit code 7" if backend == "docker" else "does not say why") in result.text
+    assert box._bridge.wait_for(lambda: kernel.gateway.state_of(kernel.id)) is None
     after = box.run("1 + 1")
     assert (after.value, after.state) == ("2", "kept")
     assert file.read_text() == "line\n"
@@ -166,8 +172,8 @@ def test_reset_comes_before_the_first_cell_only(box):
 
 def test_a_closed_websocket_is_opened_again_with_the_state_kept(box):
     async def hang_up():
-        for seat in box._inner.transport.sessions._pool._admitted:
-            seat.session.kernel.connection.close()
+        for kernel in kernels_of(box):
+            kernel.connection.close()
 
     box._bridge.wait_for(hang_up)
     assert has_x(box)

@@ -9,7 +9,7 @@ from typing import Any, Self
 
 from cellblock.errors import GatewayError
 from cellblock.kernel import wire
-from cellblock.kernel.api import Api, KernelGone, Unreachable
+from cellblock.kernel.api import Api, KernelGone, OutOfDescriptors, Unreachable
 from cellblock.kernel.connection import Connection
 from cellblock.kernel.execution import UNEXPLAINED, Execution, Output
 from cellblock.kernel.stop import Stop
@@ -226,5 +226,12 @@ class Kernel:
 
 
 async def end_kernel(gateway: Gateway, kernel_id: str) -> None:
-    with suppress(GatewayError):  # Its lease, or its gateway's end, will see to it.
-        await gateway.api.request("DELETE", f"/api/kernels/{kernel_id}")
+    """If this fails, the kernel's lease or its gateway's end will see to it."""
+    for pause in (0.05, 0.2, 0.5, 2, 0):
+        try:
+            await gateway.api.request("DELETE", f"/api/kernels/{kernel_id}")
+            return
+        except (KernelGone, Unreachable, OutOfDescriptors):
+            return
+        except GatewayError:  # A stock gateway answers 500 while it is restarting a dead kernel.
+            await asyncio.sleep(pause)
