@@ -29,7 +29,7 @@ services:
       network: host
       args:
         BASE_IMAGE: ${CELLBLOCK_BASE_IMAGE:-debian:trixie-slim}
-        PIP_INDEX_URL:
+        PIP_INDEX_URL: ${PIP_INDEX_URL:-}
     depends_on: [gateway]
     ports: ["${CELLBLOCK_BIND:-127.0.0.1}:${CELLBLOCK_PORT:-8750}:8750"]
     environment:
@@ -88,7 +88,7 @@ services:
       args:
         BASE_IMAGE: ${CELLBLOCK_BASE_IMAGE:-debian:trixie-slim}
         PACKAGES: ${CELLBLOCK_PACKAGES:-}
-        PIP_INDEX_URL:
+        PIP_INDEX_URL: ${PIP_INDEX_URL:-}
     environment:
       CELLBLOCK_PRELOAD: ${CELLBLOCK_PRELOAD:-numpy,pandas,matplotlib.pyplot}
       CELLBLOCK_ALLOW_HOSTS: ${CELLBLOCK_ALLOW_HOSTS:-}

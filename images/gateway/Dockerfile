@@ -10,7 +10,7 @@ ENV PIP_BREAK_SYSTEM_PACKAGES=1 PIP_DISABLE_PIP_VERSION_CHECK=1 PIP_NO_CACHE_DIR
 # For a company mirror. A build argument reaches pip as a variable, and stays out of the sandbox's
 # environment; the certificates in certificates/ are trusted during the build alone.
 ARG PIP_INDEX_URL
-COPY certificates /opt/cellblock/certificates
+COPY certificates/* /opt/cellblock/certificates/
 COPY pip-install gateway/packages.py gateway/requirements.txt /opt/cellblock/
 RUN apt-get update \
     && apt-get install -y --no-install-recommends \

@@ -149,3 +149,15 @@ def test_an_unsafe_mount_is_refused(place, tmp_path, entry, reason):
         pytest.raises(CellblockError, match=reason),
     ):
         box.run("1")
+
+
+def test_a_name_that_one_call_makes_costs_no_other_session_its_state(open_box):
+    box = open_box()
+    maker, bystander = box.session(), box.session()
+    bystander.run("x = 1")
+    made = maker.stream(["import os; os.mkdir('.vscode')", "print('x' * 2_000_000)", "1"])
+    # This reader stalls, so the call stays open while none of its cells is running.
+    next(event for event in made if event.kind == "cell" and event.status == "complete")
+    for _ in range(100):
+        assert bystander.run("x").state == "kept"
+    assert list(made)[-1].ok

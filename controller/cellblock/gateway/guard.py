@@ -1,12 +1,14 @@
 """Checks that a gateway's mounts still cover what the workspace needs covered."""
 
+import fcntl
 import json
 import os
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from cellblock.storage import replace_file
+from cellblock.storage import replace_file, try_lock
 from cellblock.workspace import Protected, Workspace
 
 
@@ -16,7 +18,7 @@ class Guard:
 
     def __init__(self, workspace: Workspace, folder: Path, *, lenient: bool) -> None:
         self._workspace = workspace
-        self._file = folder / "guard.json"
+        self._file, self._calls = folder / "guard.json", folder / "calls.lock"
         self._lenient = lenient  # A runtime such as gVisor does not show where a mount is from.
         self._about: dict[str, Any] = {}
         self._stamps: list[int] = []
@@ -41,13 +43,24 @@ class Guard:
             # Linux keeps a mount when a folder above it is replaced, the workspace itself included.
             if replaced := [p for p, inode in known["inodes"].items() if self._inode(p) != inode]:
                 return replaced
-            # While a cell runs, it may be the one that made them.
-            return [] if about["is_busy"] else self._new_at_the_top()
+            # In this order: a call that made a name is either still open, or has reported it.
+            is_the_host_s = self._new_at_the_top() and not self._is_any_call_open()
+            return self._new_at_the_top() if is_the_host_s else []
         if scanned is None:
             scanned = self._workspace.protections.scan()
         if not (uncovered := self._uncovered(scanned)):
             self._remember([])
         return uncovered
+
+    @contextmanager
+    def open_call(self) -> Iterator[None]:
+        """Tell every process that a new name may be this call's work, until it has reported it."""
+        descriptor = os.open(self._calls, os.O_RDWR | os.O_CREAT, 0o600)
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_SH)  # The other side holds it for an instant.
+            yield
+        finally:
+            os.close(descriptor)
 
     def appeared(self) -> list[str]:
         """After a call: the protected names that have turned up, and that no mount covers."""
@@ -55,6 +68,11 @@ class Guard:
             with suppress(OSError):
                 self._remember(new)
         return new or []
+
+    def _is_any_call_open(self) -> bool:
+        if (descriptor := try_lock(self._calls)) is not None:
+            os.close(descriptor)
+        return descriptor is None
 
     def _new_at_the_top(self) -> list[str]:
         times = (self._changed("."), self._changed(".git/config"))

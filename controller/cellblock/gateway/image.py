@@ -52,7 +52,7 @@ def ensure_image(settings: Settings, name: str = "gateway", requirements: str = 
         arguments = {"BASE_IMAGE": base_image(settings)}
         arguments["PACKAGES"] = _packages(settings, name, requirements)
         arguments["PIP_INDEX_URL"] = os.environ.get("PIP_INDEX_URL", "")
-        _build(api, name, tag, {key: value for key, value in arguments.items() if value})
+        _build(api, name, tag, arguments)
     return tag
 
 
@@ -86,7 +86,8 @@ def _packages(settings: Settings, name: str, requirements: str) -> str:
 
 
 def _inputs(name: str) -> dict[str, bytes]:
-    paths = [SOURCES / "pip-install", *sorted((SOURCES / name).rglob("*"))]
+    shared = [SOURCES / "pip-install", SOURCES / "certificates/README.md"]
+    paths = [*shared, *sorted((SOURCES / name).rglob("*"))]
     return {
         str(path.relative_to(SOURCES)): path.read_bytes()
         for path in paths
@@ -116,8 +117,9 @@ def _pull(api: Any, image: str) -> bool:
 
 
 def _build(api: Any, name: str, tag: str, arguments: dict[str, str]) -> None:
-    bundle = os.environ.get("PIP_CERT") or os.environ.get("REQUESTS_CA_BUNDLE")
-    files = _inputs(name) | {"certificates/host.crt": Path(bundle).read_bytes() if bundle else b""}
+    files = _inputs(name)
+    if bundle := os.environ.get("PIP_CERT") or os.environ.get("REQUESTS_CA_BUNDLE"):
+        files["certificates/host.crt"] = Path(bundle).read_bytes()
     context = io.BytesIO()
     with tarfile.open(fileobj=context, mode="w") as archive:
         for path, content in files.items():

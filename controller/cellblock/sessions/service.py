@@ -81,12 +81,13 @@ class Sessions:
                 files.extend(found[0])
                 notices.extend(found[1])
 
-            # The folder goes with its kernel, so a kernel that dies is asked for its files first.
-            with session.before_ending(collect):
-                await job.run(session)
-            if session.kernel:
-                await collect()
-            notices += map(sanitise, findings(self.backend, self._audit, record.name))
+            with self.backend.guard.open_call():
+                # The folder goes with its kernel, so one that dies is asked for its files first.
+                with session.before_ending(collect):
+                    await job.run(session)
+                if session.kernel:
+                    await collect()
+                notices += map(sanitise, findings(self.backend, self._audit, record.name))
             state = record.state
             result = job.result(state, [*record.notices, *notices], files)
             self._audit.note("result", **label, status=getattr(result, "status", None), state=state)

@@ -57,7 +57,6 @@ class KernelSpecs(KernelSpecManager):
             "instance": INSTANCE,
             "capabilities": ["contained", "kill", "leases", "checkpoints"],
             "landlock": linux.landlock_abi(),
-            "is_busy": Gateway.instance().kernel_manager.is_busy,
             "rescue_is_due": Gateway.instance().kernel_manager.rescue_is_due,
             "mounts": mounts.current(),
             "lost_mounts": mounts.lost(),

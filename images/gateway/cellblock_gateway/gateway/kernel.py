@@ -51,10 +51,6 @@ class Kernel(Configurable):
         return self.process.has_process and bool(self.process.relay.unanswered)
 
     @property
-    def runs_a_cell(self) -> bool:
-        return self.is_busy and self._kill_at is not None  # A session's set-up has no limit.
-
-    @property
     def is_overdue(self) -> bool:
         return self.is_busy and self._kill_at is not None and time.monotonic() > self._kill_at
 

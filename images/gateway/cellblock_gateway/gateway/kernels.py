@@ -66,10 +66,6 @@ class Kernels(MappingKernelManager):
         return kernel
 
     @property
-    def is_busy(self) -> bool:
-        return any(kernel.runs_a_cell for kernel in self._kernels.values())
-
-    @property
     def rescue_is_due(self) -> bool:
         return any(kernel.checkpoints.rescue_is_due for kernel in self._kernels.values())
 
