@@ -359,21 +359,6 @@ def test_a_save_by_another_program_during_an_edit_is_kept(editor, file):
     assert {path.name: path.read_text() for path in file.parent.iterdir()} == {"a.ipynb": "theirs"}
 
 
-def test_new_outputs_are_saved_in_place_unless_the_file_has_moved_on(editor, file):
-    notebook = editor.store.load(FileRef(path="a.ipynb"))
-    notebook.update(1, outputs=[], execution_count=9)
-    notebook.update_metadata(language_info={"name": "python"})
-    assert editor.store.save(notebook) == read(editor).revision
-    saved = nbformat.read(file, 4)
-    assert (saved.cells[1].execution_count, saved.metadata.language_info.name) == (9, "python")
-    edit(editor, "delete", 0)
-    for target in (None, FileRef(path="/workspace/a.ipynb")):
-        with pytest.raises(Conflict, match="has changed since"):
-            editor.store.save(notebook, to=target)
-    editor.store.save(notebook, to=FileRef(path="out/b.ipynb"))
-    assert nbformat.read(file.parent / "out/b.ipynb", 4) == saved
-
-
 def test_create_makes_a_valid_notebook_and_replaces_nothing(editor, file):
     created = editor.create(NotebookCreate(path="new/b.ipynb"))
     assert is_valid((file.parent / "new/b.ipynb").read_bytes())

@@ -42,11 +42,6 @@ class Notebook:
         """Of the bytes that were loaded."""
         return revision_of([self._data])
 
-    @property
-    def metadata(self) -> dict[str, Any]:
-        metadata = self._parts.fields.get("metadata")
-        return metadata if isinstance(metadata, dict) else {}
-
     def cell(self, index: int) -> dict[str, Any]:
         """A copy to read, parsed anew each time. Its fields may hold anything."""
         cell: dict[str, Any] = layout.load(self._parts.cells[index])
@@ -91,17 +86,12 @@ class Notebook:
 
     def update(self, index: int, **fields: Any) -> None:
         """Set fields of a cell, such as `source`, `outputs` or `execution_count`."""
-        self._check_nesting(fields, above=2)
+        try:
+            layout.check_nesting(fields, above=2)
+        except RecursionError:
+            raise _too_deep(f"The change to {self.path}") from None
         cell = layout.load_exactly(self._parts.cells[index]) | fields
         self._parts.cells[index] = layout.dump(cell, self._newline + "  ")
-
-    def update_metadata(self, **fields: Any) -> None:
-        """Set fields of the notebook's metadata, such as `language_info`."""
-        self._check_nesting(fields, above=1)
-        frame = self._parts.head + b"[]" + self._parts.tail
-        top = layout.load_exactly(frame)
-        top["metadata"] = (top["metadata"] if self.metadata else {}) | fields
-        self._parts = _laid_out(top, like=frame)._replace(cells=self._parts.cells)
 
     def delete(self, index: int) -> None:
         del self._parts.cells[index]
@@ -109,12 +99,6 @@ class Notebook:
     def pieces(self) -> list[layout.Piece]:
         """The file as it should now be."""
         return layout.join(self._parts)
-
-    def _check_nesting(self, fields: dict[str, Any], above: int) -> None:
-        try:
-            layout.check_nesting(fields, above)
-        except RecursionError:
-            raise _too_deep(f"The change to {self.path}") from None
 
 
 def revision_of(pieces: Iterable[layout.Piece]) -> str:

@@ -2,6 +2,7 @@
 
 import json
 import secrets
+from functools import partial
 from json.encoder import encode_basestring
 from typing import Any, NamedTuple
 
@@ -103,12 +104,18 @@ def check_nesting(value: Any, above: int = 0) -> None:
         level = [
             child
             for node in level
+            if not _is_lines(node)
             for child in (node.values() if isinstance(node, dict) else node)
-            if type(child) is not str and isinstance(child, (dict, list))
+            if isinstance(child, (dict, list))
         ]
         if not level:
             return
     raise RecursionError
+
+
+def _is_lines(node: Any) -> bool:
+    """Most of a notebook is lists of strings, which need no look at each item."""
+    return type(node) is list and {*map(type, node)} == {str}
 
 
 def _cell_end(data: bytes, at: int) -> int:
@@ -132,6 +139,7 @@ def _render(value: Any, margin: str) -> str:
         items = [f"{encode_basestring(key)}: {_render(item, inner)}" for key, item in value.items()]
         return f"{{{inner}{(',' + inner).join(items)}{margin}}}"
     if value and isinstance(value, list):
-        items = [_render(item, inner) for item in value]
+        render = encode_basestring if _is_lines(value) else partial(_render, margin=inner)
+        items = list(map(render, value))
         return f"[{inner}{(',' + inner).join(items)}{margin}]"
     return json.dumps(value)

@@ -142,7 +142,7 @@ class Runner:
         for _ in range(3):
             # The file may have been edited meanwhile, so outputs go into it as it is now.
             with suppress(Conflict), self._notebooks.slot(self._request) as slot:
-                current = slot.load(None)
+                current = slot.load()
                 was_edited, unmatched = (
                     current.revision != self.notebook.revision,
                     self._fill(current),

@@ -33,11 +33,12 @@ class Slot:
 
     def load(self, if_revision: str | None = None) -> Notebook:
         data = _read(self._place)
-        self._check_revision(data, if_revision)
+        if if_revision is not None and (revision := revision_of([data])) != if_revision:
+            raise Conflict(
+                f"{self.path} has changed since revision {if_revision}; it is now at {revision}. "
+                "Nothing was written. Read it again."
+            )
         return Notebook(self.path, data)
-
-    def expect(self, revision: str) -> None:
-        self._check_revision(_read(self._place), revision)
 
     def save(self, notebook: Notebook) -> str:
         pieces = notebook.pieces()
@@ -48,13 +49,6 @@ class Slot:
             if _stamp(self._place) != self._stamp:
                 raise Conflict(f"Another program has just saved {self.path}. Read it again.")
         return revision_of(pieces)
-
-    def _check_revision(self, data: bytes, expected: str | None) -> None:
-        if expected is not None and (revision := revision_of([data])) != expected:
-            raise Conflict(
-                f"{self.path} has changed since revision {expected}; it is now at {revision}. "
-                "Nothing was written. Read it again."
-            )
 
 
 class NotebookStore:
@@ -67,16 +61,6 @@ class NotebookStore:
             if self._workspace.protections.level(place) is Level.HIDDEN:
                 raise Refused(f"{ref.path} is hidden. To read it, lift its glob in hide.")
             return Notebook(place.path, _read(place))
-
-    def save(self, notebook: Notebook, to: FileRef | None = None) -> str:
-        """Write a loaded notebook to `to`, or else back, and return the new revision.
-
-        Its own file, under whatever name, is replaced only if it is still as it was loaded.
-        """
-        with self.slot(to or FileRef(path=notebook.path)) as slot:
-            if to is None or slot.path == notebook.path:
-                slot.expect(notebook.revision)
-            return slot.save(notebook)
 
     @contextmanager
     def slot(self, ref: FileRef) -> Iterator[Slot]:

@@ -8,6 +8,9 @@ from cellblock_gateway.gateway.link import Link
 
 # Long enough that calls sent back to back never wait for a fork.
 RESCUE_AFTER_SECONDS = 0.05
+# Under load every session seems idle while it waits its turn, and forks would add to the load. So
+# a copy also waits for a lull in all the sessions' requests, though not for ever.
+QUIET_SECONDS, RESCUE_BY_SECONDS = 0.02, 0.5
 
 
 class Checkpoint(NamedTuple):
@@ -55,11 +58,17 @@ class Checkpoints:
         return self._timer is not None or not (self._taking is None or self._taking.done())
 
     def plan_rescue(self, kernel: Link, label: str) -> None:
+        loop = asyncio.get_running_loop()
+        latest = loop.time() + RESCUE_BY_SECONDS
+
         def begin() -> None:
-            self._taking = asyncio.create_task(self._take_rescue(kernel, label, timer))
+            if loop.time() < min(self._server.last_request + QUIET_SECONDS, latest):
+                self._timer = loop.call_later(RESCUE_AFTER_SECONDS, begin)
+            else:
+                self._taking = asyncio.create_task(self._take_rescue(kernel, label, self._timer))
 
         self.postpone_rescue()
-        timer = self._timer = asyncio.get_running_loop().call_later(RESCUE_AFTER_SECONDS, begin)
+        self._timer = loop.call_later(RESCUE_AFTER_SECONDS, begin)
 
     def postpone_rescue(self) -> None:
         if self._timer:
@@ -78,7 +87,7 @@ class Checkpoints:
         for name in list(self._named):
             self.drop(name)
 
-    async def _take_rescue(self, kernel: Link, label: str, timer: asyncio.TimerHandle) -> None:
+    async def _take_rescue(self, kernel: Link, label: str, timer: object) -> None:
         tag = await self._server.ask("enrol")
         if self._timer is not timer:  # A request has come meanwhile, and `label` would be untrue.
             self._server.ask("end", tag=tag)

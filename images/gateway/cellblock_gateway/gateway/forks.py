@@ -31,6 +31,7 @@ class Fork:
 class ForkServer:
     def __init__(self, sock: socket.socket) -> None:
         self.link = Link(sock)
+        self.last_request = 0.0  # When any kernel was last asked to do something.
         self._requests = itertools.count()
         self._answers: dict[int, asyncio.Future[Any]] = {}
         self._listener = asyncio.get_event_loop().create_task(self._listen())

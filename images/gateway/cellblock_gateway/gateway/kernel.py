@@ -99,6 +99,7 @@ class Kernel(Configurable):
         self._terms |= terms
         self._kill_at = time.monotonic() + terms["limit"] if "limit" in terms else None
         self.checkpoints.postpone_rescue()
+        self._server.last_request = asyncio.get_running_loop().time()
         self.process.submit(request)
 
     async def interrupt(self) -> None:

@@ -1,0 +1,26 @@
+"""The Python examples in the README and in the pages that have no test of their own."""
+
+import os
+import re
+import subprocess
+import sys
+
+import pytest
+
+from examples import DOCS, examples
+
+PAGES = sorted([DOCS.parent / "README.md", DOCS.parent / "CHANGELOG.md", *DOCS.glob("*.md")])
+
+
+@pytest.mark.parametrize("page", ["../README.md", "output.md", "checkpoints.md", "notebooks.md"])
+def test_the_examples_run(page, shared):
+    env = os.environ | {"CELLBLOCK_HOME": str(shared["home"])}
+    command = [sys.executable, "-W", "error", "-c", examples(page, "python")]
+    done = subprocess.run(command, env=env, cwd=shared["workspace"], capture_output=True, text=True)
+    assert (done.returncode, done.stderr) == (0, "")
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_to_files(page):
+    links = re.findall(r"\]\((?!https?:|#)([^)#]+)", page.read_text())
+    assert [link for link in links if not (page.parent / link).exists()] == []
