@@ -1,3 +1,4 @@
+import fcntl
 import os
 from pathlib import Path
 
@@ -37,14 +38,16 @@ def test_data():
 
 
 @pytest.fixture(scope="session")
-def image():
+def image(tmp_path_factory):
     """The gateway's image. Whatever needs Docker depends on this."""
     try:
         with engine():
             pass
     except CellblockError as error:
         (pytest.fail if os.environ.get("CI") else pytest.skip)(f"needs Docker: {error}")
-    return ensure_image(Settings.load())
+    with open(tmp_path_factory.getbasetemp().parent / "image.lock", "w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)  # Only one of xdist's workers builds it.
+        return ensure_image(Settings.load())
 
 
 @pytest.fixture(scope="session")

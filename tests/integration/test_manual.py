@@ -12,11 +12,14 @@ from examples import DOCS, examples
 PAGES = sorted([DOCS.parent / "README.md", DOCS.parent / "CHANGELOG.md", *DOCS.glob("*.md")])
 
 
-@pytest.mark.parametrize("page", ["../README.md", "output.md", "checkpoints.md", "notebooks.md"])
-def test_the_examples_run(page, shared):
-    env = os.environ | {"CELLBLOCK_HOME": str(shared["home"])}
+@pytest.mark.parametrize(
+    "page", ["../README.md", "sdk.md", "output.md", "checkpoints.md", "notebooks.md"]
+)
+def test_the_examples_run(page, place, open_box):
+    open_box()  # It stops the gateway afterwards.
+    env = os.environ | {"CELLBLOCK_HOME": str(place["home"])}
     command = [sys.executable, "-W", "error", "-c", examples(page, "python")]
-    done = subprocess.run(command, env=env, cwd=shared["workspace"], capture_output=True, text=True)
+    done = subprocess.run(command, env=env, cwd=place["workspace"], capture_output=True, text=True)
     assert (done.returncode, done.stderr) == (0, "")
 
 

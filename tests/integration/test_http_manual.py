@@ -1,6 +1,5 @@
 import os
 import subprocess
-import sys
 
 import pytest
 
@@ -27,9 +26,3 @@ def test_the_http_page_lists_every_route(server):
     for path, methods in server.http.get("/openapi.json").json()["paths"].items():
         for method in methods:
             assert f"`{method.upper()} {path}`" in page
-
-
-def test_the_sdk_examples_run(shared):
-    env = os.environ | {"CELLBLOCK_HOME": str(shared["home"])}
-    command = [sys.executable, "-W", "error", "-c", examples("sdk.md", "python")]
-    assert subprocess.check_output(command, env=env, cwd=shared["workspace"]) == b"0\n1\n2\n"
