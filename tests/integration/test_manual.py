@@ -13,7 +13,7 @@ PAGES = sorted([DOCS.parent / "README.md", DOCS.parent / "CHANGELOG.md", *DOCS.g
 
 
 @pytest.mark.parametrize(
-    "page", ["../README.md", "sdk.md", "output.md", "checkpoints.md", "notebooks.md"]
+    "page", ["../README.md", "sdk.md", "output.md", "checkpoints.md", "notebooks.md", "files.md"]
 )
 def test_the_examples_run(page, place, open_box):
     open_box()  # It stops the gateway afterwards.
@@ -24,6 +24,10 @@ def test_the_examples_run(page, place, open_box):
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_links_lead_to_files(page):
-    links = re.findall(r"\]\((?!https?:|#)([^)#]+)", page.read_text())
-    assert [link for link in links if not (page.parent / link).exists()] == []
+def test_links_lead_to_files_and_headings(page):
+    for file, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):
+        target = page.parent / file if file else page
+        assert target.exists()
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", target.read_text().lower(), re.M)
+            assert anchor in [re.sub(r"[^\w -]", "", each).replace(" ", "-") for each in headings]
