@@ -181,6 +181,8 @@ async def test_errors_have_the_same_class_everywhere(sdk, name):
     await sdk.notebooks.create(f"{name}.ipynb")
     for kind, words, attempt in [
         (errors.InvalidRequest, "cells", lambda: sdk.run([])),
+        (errors.InvalidRequest, "code", lambda: sdk.run(Cell(5))),
+        (errors.InvalidRequest, "title", lambda: sdk.run(Cell("1", title="t" * 201))),
         (errors.NotFound, "nowhere", lambda: sdk.session(cwd="nowhere").run("1")),
         (errors.NotFound, "nowhere", lambda: anext(sdk.session(cwd="nowhere").stream("1"))),
         (errors.NotFound, "nothing", lambda: sdk.files.get("nothing")),

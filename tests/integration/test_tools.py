@@ -2,7 +2,6 @@
 
 import json
 import re
-from pathlib import Path
 
 import pytest
 from jsonschema import Draft202012Validator
@@ -11,8 +10,9 @@ from cellblock import AsyncSandbox, Sandbox
 from cellblock.frontends.mcp import client_config
 from cellblock.frontends.tools import TOOLS
 from cellblock.settings import Settings
+from examples import DOCS, examples
 
-PAGE = (Path(__file__).parents[2] / "docs/mcp.md").read_text()
+PAGE = (DOCS / "mcp.md").read_text()
 ONE = {"cells": [{"code": "1"}]}
 
 
@@ -82,6 +82,7 @@ def test_the_description_says_when_there_is_no_sandbox_and_no_python(place, tmp_
         ("python", ONE | {"cwd": "absent"}, "absent"),
         ("notebook", {"action": ["edit"], "notebook_path": "a"}, "edit, insert, delete, create"),
         ("notebook_read", {"notebook_path": "absent.ipynb"}, "absent.ipynb"),
+        ("notebook_read", {"notebook_path": ""}, "notebook_path:"),
         ("artifact_read", {"id": "artifact://absent"}, "absent"),
         ("session", {"action": "checkpoint"}, "name:"),
         ("session", {"action": "close"}, "no session '(your own)'"),
@@ -124,7 +125,7 @@ async def test_the_session_tool_checkpoints_restores_forks_and_closes(shared):
 def test_the_documented_function_call_runs(shared, monkeypatch, capsys):
     for name, path in shared.items():
         monkeypatch.setenv(f"CELLBLOCK_{name.upper()}", str(path))
-    exec(re.search(r"```python\n(.*?)```", PAGE, re.S)[1], {})
+    exec(examples("mcp.md", "python"), {})
     assert capsys.readouterr().out.strip() == "42"
 
 

@@ -3,9 +3,9 @@
 import base64
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, Field, PlainSerializer
+from pydantic import BeforeValidator, Field, PlainSerializer, ValidationError
 
-from cellblock.errors import CallFailed
+from cellblock.errors import CallFailed, InvalidRequest, explain
 from cellblock.models.artifacts import Artifact
 from cellblock.models.base import Argument, Env, PathText, Request, Response, SessionName, Text
 
@@ -23,7 +23,10 @@ class Cell(Request):
     title: Text | None = Field(None, max_length=200)
 
     def __init__(self, code: str | None = None, title: str | None = None, **unknown: Any) -> None:
-        super().__init__(**{"code": code, "title": title, **unknown})
+        try:
+            super().__init__(**{"code": code, "title": title, **unknown})
+        except ValidationError as error:
+            raise InvalidRequest(explain(error)) from None
 
     # Without this flag, pydantic would route every validation through the `__init__` above.
     __init__.__pydantic_base_init__ = True  # type: ignore[attr-defined]
@@ -136,4 +139,3 @@ class CellState(Response):
 
 
 Progress = Chunk | Display | CellState
-Event = Annotated[Progress | Result, Field(discriminator="kind")]

@@ -101,7 +101,8 @@ class Plain:
 
 def notices(result: Result, *, is_kept: bool) -> list[str]:
     """Notices speak of the result's text, a tail, and of a session. A command shows another part
-    of the output, and its session may end with it."""
+    of the output, and its session may end with it. The controller cannot know that: a command
+    always has a session, so that a signal can interrupt it."""
     tail = r"^Showing lines \S+ of (\d+) \(the last \d+ of (\d+) bytes\)"
     texts = [re.sub(tail, r"The output has \1 lines (\2 bytes)", text) for text in result.notices]
     of_later_calls = r" Earlier state is kept[^.]*\.| There was no rescue copy.*"

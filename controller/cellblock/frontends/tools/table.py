@@ -1,0 +1,127 @@
+"""Each tool's arguments: as JSON Schema, and as the fields of an operation's request."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from cellblock.errors import InvalidRequest
+from cellblock.models import operations as ops
+
+Operation = ops.Operation[Any, Any]
+
+OWN = "(your own)"
+
+
+@dataclass(frozen=True)
+class Tool:
+    """Its arguments are fields of its operations' requests. `action` picks among several."""
+
+    name: str
+    operations: dict[str, Operation]
+    required: tuple[str, ...]
+    optional: tuple[str, ...]
+    is_read_only: bool = False
+
+    def schema(self) -> dict[str, Any]:
+        fields: dict[str, Any] = {}
+        for operation in reversed(self.operations.values()):
+            whole = operation.request.model_json_schema()
+            fields |= _plain(whole, whole.get("$defs", {}))["properties"]
+        fields["action"] = {"type": "string", "enum": list(self.operations)}
+        if "session" in fields and self.name != "notebook_run":
+            fields["session"] = {"type": "string", "description": "Letters, digits, _ . and -."}
+        return {
+            "type": "object",
+            "properties": {name: fields[_field(name)] for name in self.required + self.optional},
+            "required": list(self.required),
+            "additionalProperties": False,
+        }
+
+    def parse(self, arguments: Mapping[str, Any]) -> tuple[Operation, dict[str, Any]]:
+        # Under strict function calling, a model sends null for what it means to leave out.
+        given = {name: value for name, value in arguments.items() if value is not None}
+        if given.get("session") in ("", OWN):
+            del given["session"]
+        known = self.required + self.optional
+        if unknown := [name for name in given if name not in known]:
+            raise InvalidRequest(
+                f"{self.name} has no argument {unknown[0]!r:.100}. It takes: {', '.join(known)}."
+            )
+        if missing := [name for name in self.required if name not in given]:
+            raise InvalidRequest(f"{self.name} needs {' and '.join(missing)}.")
+        if not (operation := self.operations.get(str(given.get("action", "")))):
+            raise InvalidRequest(f"action should be one of: {', '.join(self.operations)}.")
+        if str(given.get("session")).startswith("~"):
+            raise InvalidRequest("session: a name that starts with ~ is another client's own.")
+        if "action" not in operation.request.model_fields:
+            given.pop("action", None)
+        return operation, {_field(name): value for name, value in given.items()}
+
+
+_NOTEBOOK_ACTIONS: dict[str, Operation] = {
+    **dict.fromkeys(("edit", "insert", "delete"), ops.EDIT_NOTEBOOK),
+    "create": ops.CREATE_NOTEBOOK,
+}
+_SESSION_ACTIONS: dict[str, Operation] = {
+    "list": ops.LIST_SESSIONS,
+    "interrupt": ops.INTERRUPT,
+    "checkpoint": ops.CHECKPOINT,
+    "restore": ops.RESTORE,
+    "fork": ops.FORK,
+    "close": ops.CLOSE_SESSION,
+}
+TOOLS = {
+    tool.name: tool
+    for tool in (
+        Tool("python", {"": ops.EXECUTE}, ("cells",), ("timeout", "cwd", "reset", "session")),
+        Tool("bash", {"": ops.BASH}, ("command",), ("timeout", "cwd", "session")),
+        Tool(
+            "notebook",
+            _NOTEBOOK_ACTIONS,
+            ("action", "notebook_path"),
+            ("cell_index", "cell_id", "content", "cell_type", "if_revision", "cwd"),
+        ),
+        Tool(
+            "notebook_read",
+            {"": ops.READ_NOTEBOOK},
+            ("notebook_path",),
+            ("cell_index", "cell_id", "count", "outline", "cwd"),
+            is_read_only=True,
+        ),
+        Tool(
+            "notebook_run",
+            {"": ops.RUN_NOTEBOOK},
+            ("notebook_path",),
+            ("output", "timeout", "session", "cwd"),
+        ),
+        Tool(
+            "artifact_read",
+            {"": ops.READ_ARTIFACT},
+            ("id",),
+            ("offset", "limit", "column", "search"),
+            is_read_only=True,
+        ),
+        Tool("session", _SESSION_ACTIONS, ("action",), ("session", "name", "cwd")),
+    )
+}
+
+
+def _field(argument: str) -> str:
+    return "path" if argument == "notebook_path" else argument
+
+
+def _plain(schema: dict[str, Any], models: dict[str, Any]) -> dict[str, Any]:
+    """Several providers refuse references and unions, and the rest only costs tokens."""
+    if "anyOf" in schema:  # Of a type and null.
+        schema = schema["anyOf"][0] | schema
+    if "$ref" in schema:
+        schema = models[schema["$ref"].rpartition("/")[2]]
+    kept = ("type", "description", "enum", "minimum", "required", "additionalProperties")
+    plain = {key: schema[key] for key in kept if key in schema}
+    if schema.get("default"):
+        plain["default"] = schema["default"]
+    if "items" in schema:
+        plain["items"] = _plain(schema["items"], models)
+    if "properties" in schema:
+        plain["properties"] = {k: _plain(v, models) for k, v in schema["properties"].items()}
+    return plain
