@@ -4,7 +4,6 @@ import json
 import os
 import secrets
 import shutil
-import socket
 import subprocess
 from contextlib import contextmanager
 from pathlib import Path
@@ -12,6 +11,7 @@ from pathlib import Path
 import pytest
 
 from cellblock import Sandbox
+from stock import free_port
 
 ROOT = Path(__file__).parents[1]
 OWNER = 1234 if os.getuid() == 0 else os.getuid()
@@ -28,8 +28,7 @@ def compose_command():
 class Appliance:
     def __init__(self, checkout):
         self.checkout, self.name = checkout, f"cellblock-test-{secrets.token_hex(4)}"
-        with socket.create_server(("127.0.0.1", 0)) as free:
-            port = free.getsockname()[1]
+        port = free_port()
         self.url, self.command = f"http://127.0.0.1:{port}", compose_command()
         self.env = os.environ | {
             "COMPOSE_PROJECT_NAME": self.name,

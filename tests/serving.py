@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import httpx
+from prometheus_client.parser import text_string_to_metric_families
 
 from waiting import eventually
 
@@ -35,6 +36,10 @@ class Server:
     def audited(self, **wanted):
         entries = map(json.loads, (self.home / "audit.jsonl").read_text().splitlines())
         return [entry for entry in entries if wanted.items() <= entry.items()]
+
+    def metrics(self):
+        families = text_string_to_metric_families(self.http.get("/metrics").text)
+        return {(s.name, *s.labels.values()): s.value for f in families for s in f.samples}
 
 
 @contextmanager

@@ -2,10 +2,10 @@
 
 import asyncio
 import os
-from collections.abc import AsyncGenerator, AsyncIterable, Iterator
+from collections.abc import AsyncGenerator, AsyncIterable, Callable, Iterator
 from contextlib import contextmanager, suppress
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, BinaryIO
+from typing import TYPE_CHECKING, Any, BinaryIO, cast
 
 from cellblock import audit
 from cellblock.errors import CellblockError, InvalidRequest, NotFound, Refused, StorageError
@@ -15,7 +15,7 @@ from cellblock.kernel import prelude
 from cellblock.kernel.stop import to_the_end
 from cellblock.models.artifacts import ArtifactList, ArtifactPage, ArtifactRead, ArtifactRef
 from cellblock.models.base import Done, Nothing
-from cellblock.models.calls import BashRequest, ExecuteRequest, Progress, Result
+from cellblock.models.calls import BashRequest, ExecuteRequest, Progress, Result, Status
 from cellblock.models.files import FileInfo, FileList, FileRef
 from cellblock.models.gateways import Description, GatewayStatus
 from cellblock.models.notebooks import (
@@ -46,11 +46,18 @@ if TYPE_CHECKING:
 class Controller:
     """It starts nothing until it is asked to run something.
 
-    A command that makes one call and exits has no use for a spare kernel.
+    A command that makes one call and exits has no use for a spare kernel. `on_result` hears the
+    status of each call and notebook run.
     """
 
-    def __init__(self, settings: Settings, *, keeps_spare: bool = True) -> None:
-        self.settings = settings
+    def __init__(
+        self,
+        settings: Settings,
+        *,
+        keeps_spare: bool = True,
+        on_result: Callable[[Status], object] = lambda _: None,
+    ) -> None:
+        self.settings, self._on_result = settings, on_result
         self.workspace = Workspace(settings)
         self.audit = audit.AuditLog(settings.home, settings.backend, settings.workspace)
         self.store = Store(settings)
@@ -69,10 +76,13 @@ class Controller:
         """Cancelling this stops whatever code is running, and waits until it has stopped."""
         with self._handling(operation.name):
             method = getattr(self, f"_{operation.name}")
-            answer: Answer = await (method(request, feed) if operation.streams else method(request))
-            if stored := getattr(answer, "artifacts", None) if operation.streams else None:
-                await asyncio.to_thread(self.store.prune, [artifact.id for artifact in stored])
-            return answer
+            if not operation.streams:
+                return cast(Answer, await method(request))
+            ran: Result | NotebookRan = await method(request, feed)
+            self._on_result(ran.status)
+            if ran.artifacts:
+                await asyncio.to_thread(self.store.prune, [each.id for each in ran.artifacts])
+            return cast(Answer, ran)
 
     async def stream(
         self, operation: Operation[Asked, Answer], request: Asked
@@ -165,10 +175,8 @@ class Controller:
             and request.max_media_bytes < settings.max_media_bytes
         ):
             settings = settings.model_copy(update={"max_media_bytes": request.max_media_bytes})
-        call, cwd = (
-            Call(request, settings, self.store, feed),
-            self.workspace.folder(request.cwd),
-        )
+        call = Call(request, settings, self.store, feed)
+        cwd = self.workspace.folder(request.cwd)
         return await self.sessions.call(
             call, call.code, request.session, cwd, request.env, request.reset
         )

@@ -2,13 +2,13 @@ import json
 import re
 import secrets
 import signal
-import socket
 from pathlib import Path
 
 import pytest
 
 from cellblock import Result
 from commands import Command
+from stock import free_port
 from waiting import eventually
 
 PLOT = "import matplotlib.pyplot as plt; plt.plot([1, 2]); plt.show()"
@@ -128,8 +128,7 @@ def test_a_notebook_that_fails_is_status_1_and_keeps_its_outputs(cellblock, box)
 
 
 def test_with_a_url_commands_talk_to_that_controller(shared, place):
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
+    port = free_port()
     remote = Command(place, CELLBLOCK_URL=f"http://127.0.0.1:{port}", CELLBLOCK_TOKEN="r" * 32)
     status, _, err = remote("run", "1")
     assert (status, f"127.0.0.1:{port}" in err, "Traceback" in err) == (125, True, False)

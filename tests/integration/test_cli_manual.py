@@ -10,8 +10,9 @@ from typer.main import get_command
 
 from cellblock.frontends.cli.commands import app
 from commands import Command
+from examples import DOCS
 
-PAGE = (Path(__file__).parents[2] / "docs" / "cli.md").read_text()
+PAGE = (DOCS / "cli.md").read_text()
 EXAMPLES = re.findall(r"```console\n(.*?)```", PAGE, re.S)
 
 

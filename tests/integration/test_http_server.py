@@ -10,7 +10,6 @@ from urllib.parse import urlsplit
 
 import httpx
 import pytest
-from prometheus_client.parser import text_string_to_metric_families
 
 from cellblock import Sandbox, errors
 from cellblock.frontends.http import gate, serve
@@ -187,13 +186,9 @@ def test_a_client_that_does_not_read_holds_the_cell_back_and_loses_nothing(serve
 
 
 def test_metrics_count_requests_and_calls(server):
-    def read():
-        families = text_string_to_metric_families(server.http.get("/metrics").text)
-        return {(s.name, *s.labels.values()): s.value for f in families for s in f.samples}
-
-    before = read()
+    before = server.metrics()
     server.http.post("/v1/execute", json=call("1 / 0"))
-    after = read()
+    after = server.metrics()
     for key in ("cellblock_calls_total", "error"), ("cellblock_requests_total", "execute", "200"):
         assert after[key] == before.get(key, 0) + 1
 

@@ -10,8 +10,7 @@ import secrets
 import shutil
 import socket
 import subprocess
-import sys
-from contextlib import ExitStack, asynccontextmanager, contextmanager, suppress
+from contextlib import ExitStack, asynccontextmanager
 
 import httpx2
 import mcp
@@ -21,11 +20,11 @@ from mcp.client.streamable_http import streamable_http_client
 from cellblock import Sandbox
 from cellblock.frontends.mcp import client_config
 from cellblock.settings import Settings
+from serving import TOKEN, serving
 from waiting import eventually
 
 pytestmark = pytest.mark.anyio
 
-TOKEN = secrets.token_hex(16)
 HEADERS = {"Authorization": f"Bearer {TOKEN}"}
 HELLO = {
     "protocolVersion": "2025-06-18",
@@ -47,31 +46,15 @@ def launch(place, **variables):
     return mcp.StdioServerParameters(**config | {"env": config["env"] | variables})
 
 
-@contextmanager
-def serving(shared):
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
-    command = [sys.executable, "-m", "cellblock", "serve", "--port", str(port)]
-    env = {f"CELLBLOCK_{name.upper()}": str(path) for name, path in shared.items()}
-
-    def is_up():
-        assert server.poll() is None
-        with suppress(OSError), socket.create_connection(("127.0.0.1", port)):
-            return True
-        return False
-
-    with subprocess.Popen(command, env=os.environ | env | {"CELLBLOCK_TOKEN": TOKEN}) as server:
-        try:
-            eventually(is_up, 60)
-            yield f"http://127.0.0.1:{port}/mcp", server
-        finally:
-            server.terminate()
+@pytest.fixture(scope="module")
+def server(shared):
+    with serving(shared) as server:
+        yield server
 
 
 @pytest.fixture(scope="module")
-def url(shared):
-    with serving(shared) as (url, _):
-        yield url
+def url(server):
+    return f"{server.url}/mcp"
 
 
 @asynccontextmanager
@@ -232,6 +215,14 @@ async def test_each_http_client_has_its_own_session_until_it_leaves(url):
         await until(lambda: not theirs & {info.name for info in box.sessions()})
 
 
+async def test_calls_over_http_are_counted_in_the_metrics(server, url):
+    key = "cellblock_calls_total", "error"
+    before = server.metrics().get(key, 0)
+    async with over_http(url) as client:
+        await python(client, "1 / 0")
+    assert server.metrics()[key] == before + 1
+
+
 async def test_a_stateless_client_is_told_that_it_must_name_a_session(url):
     async with over_http(url, mode="2026-07-28") as client:
         assert "only between calls that give" in (await client.list_tools()).tools[0].description
@@ -264,12 +255,12 @@ async def test_an_http_client_that_hangs_up_without_a_word_stops_its_code(url, s
 
 
 async def test_a_server_that_is_stopped_still_answers_the_running_call(shared):
-    with serving(shared) as (url, server):
-        async with over_http(url) as client:
+    with serving(shared) as server:
+        async with over_http(f"{server.url}/mcp") as client:
             task, _ = await start_endless_cell(client, shared["workspace"])
-            server.terminate()
+            server.process.terminate()
             assert (await task).structured_content["status"] == "cancelled"
-            assert await asyncio.to_thread(server.wait, 20) == 0
+            assert await asyncio.to_thread(server.process.wait, 20) == 0
 
 
 @pytest.mark.parametrize("leave", ["close", "terminate"])

@@ -1,7 +1,6 @@
 """Real pytest runs, in a project that has only installed cellblock."""
 
 import os
-import re
 import subprocess
 import sys
 from pathlib import Path
@@ -9,7 +8,7 @@ from pathlib import Path
 import pytest
 import yaml
 
-PAGE = (Path(__file__).parents[2] / "docs/ci.md").read_text()
+from examples import examples
 
 
 @pytest.fixture
@@ -80,12 +79,12 @@ def test_light():
 
 
 def test_the_documented_tests_pass(run_pytest, shared):
-    source = "\n".join(re.findall(r"```python\n(.*?)```", PAGE, re.S))
+    source = examples("ci.md", "python")
     assert "2 passed" in run_pytest(source, **shared)
 
 
 def test_the_documented_workflow_saves_the_image_by_its_tag_and_then_loads_it(image, tmp_path):
-    steps = yaml.safe_load(re.search(r"```yaml\n(.*?)```", PAGE, re.S)[1])["jobs"]["test"]["steps"]
+    steps = yaml.safe_load(examples("ci.md", "yaml"))["jobs"]["test"]["steps"]
     naming, caching = [step["run"] for step in steps if "cellblock image" in step.get("run", "")]
     # A real save and load would move the whole image twice, so only that command is a stand-in.
     stand_in = 'docker() { echo "$@" >> ~/calls; touch "$3"; }'

@@ -1,13 +1,13 @@
 import re
-from pathlib import Path
 
 import pytest
 
 from cellblock.errors import InvalidSetting
 from cellblock.gateway.environment import filtered
 from cellblock.settings import XCSH_VARIABLES, Settings
+from examples import DOCS
 
-PAGE = Path(__file__).parents[2] / "docs/settings.md"
+PAGE = DOCS / "settings.md"
 
 
 @pytest.fixture(autouse=True)

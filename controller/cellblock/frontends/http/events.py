@@ -25,8 +25,7 @@ class EventStream:
     def __init__(self, send: Send) -> None:
         self._send, self.has_begun = send, False
 
-    async def relay(self, events: AsyncGenerator[Any, None]) -> Any:
-        """Returns the last event."""
+    async def relay(self, events: AsyncGenerator[Any, None]) -> None:
         keeping_alive = asyncio.create_task(self._keep_alive())
         try:
             async with aclosing(events):
@@ -35,7 +34,6 @@ class EventStream:
         finally:
             keeping_alive.cancel()
         await self._write("", is_last=True)
-        return event
 
     async def fail(self, error: Exception) -> None:
         failure = wire.Failure.of(foreseen(error), audit.request_id.get())

@@ -19,10 +19,13 @@ class Metrics:
             registry=registry,
             buckets=SECONDS,
         )
-        self.calls = Counter(
-            "cellblock_calls", "Calls by /v1 that gave a result.", ["status"], registry=registry
+        self._calls = Counter(
+            "cellblock_calls", "Calls that gave a result.", ["status"], registry=registry
         )
         self.sessions = Gauge("cellblock_sessions", "Live sessions.", ["state"], registry=registry)
+
+    def count_call(self, status: str) -> None:
+        self._calls.labels(status).inc()
 
     def count_request(self, operation: str | None, status: int, seconds: float) -> None:
         # 499 is the usual name for a request whose client left before any answer.

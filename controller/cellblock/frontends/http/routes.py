@@ -81,11 +81,9 @@ class Routes:
 
         async def call() -> None:
             if wire.EVENTS in http.headers.get("accept", ""):
-                result = await events.relay(self._controller.stream(operation, request))
+                await events.relay(self._controller.stream(operation, request))
             else:
-                result = await self._controller.perform(operation, request)
-                await _answer(result, http, send)
-            self._metrics.calls.labels(result.status).inc()
+                await self._perform(operation, request, http, send)
 
         try:
             await self._while_wanted(call(), http)

@@ -14,12 +14,11 @@ import uvloop
 from fastapi import FastAPI
 from starlette.routing import Route
 from starlette.types import ASGIApp, Receive, Scope, Send
-from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 from cellblock import audit
 from cellblock.controller import Controller
-from cellblock.errors import CellblockError, InvalidRequest, InvalidSetting
-from cellblock.frontends import wire
+from cellblock.errors import CellblockError, InvalidSetting
+from cellblock.frontends.http.connection import Connection
 from cellblock.frontends.http.gate import Gate
 from cellblock.frontends.http.metrics import Metrics
 from cellblock.frontends.http.routes import Routes, no_such_route
@@ -30,7 +29,6 @@ from cellblock.models.operations import WARM_UP
 from cellblock.settings import Settings
 from cellblock.trace import say
 
-MAX_HEAD_BYTES = 128 << 10
 FINISH_SECONDS = 5  # On a stop, for calls to end by themselves.
 ANSWER_SECONDS = 7  # After that, for them to be interrupted and answered.
 
@@ -56,13 +54,14 @@ def _listen(host: str, port: int) -> socket.socket:
 
 
 async def _serve(settings: Settings, host: str, listener: socket.socket) -> None:
-    controller = Controller(settings)
+    metrics = Metrics()
+    controller = Controller(settings, on_result=metrics.count_call)
     audit.front_door.set("http")
     warming = None if settings.skip_check else asyncio.create_task(_warm_up(controller))
     try:
         async with http_app(controller, settings) as mcp:
             config = uvicorn.Config(
-                _app(controller, host, mcp),
+                _app(controller, metrics, host, mcp),
                 http=Connection,
                 ws="none",
                 lifespan="off",
@@ -85,8 +84,8 @@ async def _serve(settings: Settings, host: str, listener: socket.socket) -> None
         await controller.close()
 
 
-def _app(controller: Controller, host: str, mcp: ASGIApp) -> FastAPI:
-    settings, metrics = controller.settings, Metrics()
+def _app(controller: Controller, metrics: Metrics, host: str, mcp: ASGIApp) -> FastAPI:
+    settings = controller.settings
     endpoints = Routes(controller, metrics).endpoints
     app = FastAPI(openapi_url=None, redirect_slashes=False)
     app.router.routes += [*starmap(Route, endpoints.items()), Route("/mcp", Mcp(mcp))]
@@ -112,41 +111,6 @@ class Mcp:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         scope["operation"] = "mcp"
         await self._app(scope, receive, send)
-
-
-class Connection(HttpToolsProtocol):
-    """uvicorn puts no limit on a request's head, and answers a broken one in plain text."""
-
-    _head_bytes: int | None = 0
-
-    def data_received(self, data: bytes) -> None:
-        super().data_received(data)
-        if self._head_bytes is not None and not self.transport.is_closing():
-            self._head_bytes += len(data)
-            if self._head_bytes > MAX_HEAD_BYTES:
-                self.send_400_response(f"The request's head is over {MAX_HEAD_BYTES >> 10} KiB.")
-
-    def on_message_begin(self) -> None:
-        self._head_bytes = 0
-        super().on_message_begin()
-
-    def on_headers_complete(self) -> None:
-        self._head_bytes = None
-        super().on_headers_complete()
-
-    def shutdown(self) -> None:
-        """An MCP client never ends its GET, so a stop cannot wait for that."""
-        super().shutdown()
-        if self.cycle and (self.cycle.scope["method"], self.cycle.scope["path"]) == ("GET", "/mcp"):
-            self.transport.close()
-
-    def send_400_response(self, msg: str) -> None:
-        body = wire.Failure.of(InvalidRequest(msg), None).model_dump_json().encode()
-        self.transport.write(
-            b"HTTP/1.1 400 Bad Request\r\ncontent-type: application/json\r\n"
-            b"content-length: %d\r\nconnection: close\r\n\r\n%b" % (len(body), body)
-        )
-        self.transport.close()
 
 
 class Server(uvicorn.Server):
