@@ -253,6 +253,7 @@ def test_schemathesis_finds_no_server_error_and_no_answer_outside_the_schema(
         command += ["-H", f"Authorization: Bearer {TOKEN}", "--checks", checks, "--seed", "1"]
         command += ["--phases", "fuzzing", "--mode", "all", "--max-examples", "15"]
         command += ["--generation-database", "none", "--no-shrink"]
+        command += ["--suppress-health-check", "too_slow"]  # It times its own generator.
         run = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
         assert run.returncode == 0, run.stdout + run.stderr
         assert server.audited(event="result"), "no generated request ran any code"
