@@ -112,12 +112,19 @@ class Recorder:
             self._sink.discard()
 
     def _clear(self) -> None:
+        for output in self._cell.outputs:
+            if isinstance(output, Shown) and (same := self._displays.get(output.display_id or "")):
+                same.pop()  # The running cell's are the last.
+                if not same:
+                    del self._displays[output.display_id or ""]
         self._cell.outputs, self._cell.size, self._clear_is_due = [], 0, False
 
     async def _keep(self, output: Printed | Shown | Raised) -> None:
         if self._clear_is_due:
             self._clear()
         self._cell.outputs.append(output)
+        if isinstance(output, Shown) and output.display_id:
+            self._displays.setdefault(output.display_id, []).append(output)
         self._cell.size += len(output.text if isinstance(output, Printed) else to_json(output))
         if self._cell.size > max(min(MAX_CELL_BYTES, self._room), self._settings.max_output_bytes):
             # With no room for media in a result, the sink stores every image as an artifact.
@@ -126,8 +133,6 @@ class Recorder:
             for kept in self._cell.outputs:
                 await self._sink.take(kept)
             self._clear()
-        elif isinstance(output, Shown) and output.display_id:
-            self._displays.setdefault(output.display_id, []).append(output)
 
 
 def _split(mime: str, value: Any) -> Any:

@@ -3,7 +3,9 @@
 import asyncio
 from collections import deque
 
-from cellblock.models.calls import Chunk, Progress
+from pydantic_core import to_json
+
+from cellblock.models.calls import Chunk, Display, Progress
 
 HELD_BYTES = 1 << 20
 # More than all the buffers between a kernel and here hold.
@@ -13,7 +15,7 @@ HELD_BYTES_WHILE_STOPPING = 24 << 20
 class Feed:
     def __init__(self) -> None:
         self.has_dropped = False
-        self._events: deque[Progress] = deque()
+        self._events: deque[tuple[Progress, int]] = deque()
         self._held = 0
         self._is_closed = self._is_relaxed = False
         self._changed = asyncio.Event()
@@ -22,8 +24,8 @@ class Feed:
         self.has_dropped |= self._is_relaxed and self._held > HELD_BYTES_WHILE_STOPPING
         if self._is_closed or self.has_dropped:
             return
-        self._events.append(event)
-        self._held += _weight(event)
+        self._events.append((event, weight := _weight(event)))
+        self._held += weight
         self._changed.set()
         while self._held > HELD_BYTES and not (self._is_closed or self._is_relaxed):
             await self._change()
@@ -33,9 +35,10 @@ class Feed:
             if self._is_closed:
                 return None
             await self._change()
-        self._held -= _weight(self._events[0])
+        event, weight = self._events.popleft()
+        self._held -= weight
         self._changed.set()
-        return self._events.popleft()
+        return event
 
     def relax(self) -> None:
         """A kernel that is being stopped must be able to finish, or it would be killed."""
@@ -52,4 +55,6 @@ class Feed:
 
 
 def _weight(event: Progress) -> int:
+    if isinstance(event, Display):
+        return 256 + len(event.image.data if event.image else to_json(event))
     return 256 + (len(event.text) if isinstance(event, Chunk) else 0)

@@ -37,8 +37,11 @@ def _shell() -> Any:
 
 def install() -> None:
     shell = _shell()
-    shell.push({helper.__name__: helper for helper in HELPERS}, interactive=False)
-    shell.push({"exit": sys.exit, "quit": sys.exit}, interactive=False)  # IPython's end the kernel.
+    names: dict[str, Any] = {helper.__name__: helper for helper in HELPERS}
+    names.update(exit=sys.exit, quit=sys.exit)  # IPython's end the kernel.
+    shell.push(names, interactive=False)
+    refill = shell.init_user_ns  # `%reset` calls this.
+    shell.init_user_ns = lambda: (refill(), shell.push(names, interactive=False))
     warnings.filterwarnings("ignore", "To exit: use")
     shell.set_custom_exc((Exception, KeyboardInterrupt, asyncio.CancelledError), _show_error)
     # With this flag, which serves a prompt, every unclosed bracket is just "incomplete input".
@@ -115,7 +118,11 @@ def _show_error(
     # Python's own format, with each cell under the name that IPython gives it.
     text = re.sub(r'File "([^"\n]+)"', lambda file: _cell_name(shell, file[1]) or file[0], text)
     sys.last_type, sys.last_value, sys.last_traceback = kind, error, frames
-    shell._showtraceback(kind, error, text.split("\n"))
+    try:
+        message = str(error)
+    except Exception:  # If this handler raised, IPython would never call it again.
+        message = "<exception str() failed>"
+    shell._showtraceback(kind, message, text.split("\n"))
 
 
 def _cell_name(shell: Any, filename: str) -> str:

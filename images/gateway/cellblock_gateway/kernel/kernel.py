@@ -11,6 +11,7 @@ from ipykernel.ipkernel import IPythonKernel
 from IPython.core.interactiveshell import ExecutionResult
 from traitlets import Type
 
+from cellblock_gateway.kernel import streams
 from cellblock_gateway.kernel.messenger import Messenger
 from cellblock_gateway.kernel.shell import Shell
 
@@ -62,6 +63,7 @@ class Kernel(IPythonKernel):
         interrupts, and transforms every cell twice."""
         shell: Any = self.shell
         shell._last_traceback, shell._last_traceback_during_displayhook = None, False
+        shell.swallowed_an_error = False
         self._cell = asyncio.current_task()
         self._forward_input(allow_stdin)
         os.write(self.oom_score_file, RUNNING_OOM_SCORE)
@@ -84,7 +86,10 @@ class Kernel(IPythonKernel):
             os._exit(0)  # The cell forked, and this is the child running off its end.
         os.write(self.oom_score_file, IDLE_OOM_SCORE)
         self._restore_input()
+        streams.mend(self.session.pipes)
         failed = error is not None or shell._last_traceback_during_displayhook
+        if shell.swallowed_an_error:  # A notebook goes on, as it would in Jupyter.
+            failed = failed or not self.get_parent()["metadata"]["cellblock"].get("notebook")
         reply = {
             "status": "error" if failed else "ok",
             "execution_count": shell.execution_count - 1,

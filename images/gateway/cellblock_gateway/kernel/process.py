@@ -1,16 +1,14 @@
 """A kernel's life as a process: take requests, leave checkpoints, start afresh when stale."""
 
 import asyncio
-import codecs
 import contextvars
-import io
 import logging
 import os
-import selectors
 import signal
 import site
 import socket
 import sys
+import traceback
 from contextlib import suppress
 from typing import Any, NoReturn
 
@@ -19,8 +17,9 @@ from traitlets.config import Config
 
 from cellblock_gateway import tags
 from cellblock_gateway.channel import Channel
-from cellblock_gateway.kernel import checkpoint, forksafety
+from cellblock_gateway.kernel import checkpoint, forksafety, streams
 from cellblock_gateway.kernel.kernel import IDLE_OOM_SCORE, Kernel
+from cellblock_gateway.kernel.loop import Loop
 from cellblock_gateway.kernel.messenger import Messenger
 
 # Variables that Python or a preloaded library has already read.
@@ -31,25 +30,9 @@ READ_AT_START = (
 PACKAGES = "/packages/lib/python{}.{}/site-packages".format(*sys.version_info)
 
 
-class Loop(asyncio.SelectorEventLoop):
-    """An event loop that survives a fork. Unlike epoll, poll keeps no state that forks share."""
-
-    def __init__(self) -> None:
-        super().__init__(selectors.PollSelector())
-
-    def renew_wake_up(self: Any) -> None:
-        self._close_self_pipe()
-        self._make_self_pipe()
-
-    def descriptors(self: Any) -> list[int]:
-        return [self._ssock.fileno(), self._csock.fileno()]
-
-
 class KernelProcess:
     def __init__(self) -> None:
-        codecs.register_error("cellblock", lambda e: ("\ufffd".encode(), e.start + 1))
-        sys.stdout = sys.__stdout__ = _line_buffered(1)  # type: ignore[misc]
-        sys.stderr = sys.__stderr__ = _line_buffered(2)  # type: ignore[misc]
+        streams.install()
         sys.argv = [""]
         self.preloaded: set[str] = set()
         self._loop = Loop()
@@ -91,8 +74,13 @@ class KernelProcess:
     def run(self) -> NoReturn:
         while True:
             self._loop.call_soon(self._take_requests)
-            with suppress(KeyboardInterrupt, SystemExit):  # From a task that a cell left running.
+            try:
                 self._loop.run_forever()
+            except (KeyboardInterrupt, SystemExit):
+                pass  # From a task that a cell left running.
+            except Exception:  # From a signal handler, as when an alarm outlives its cell.
+                with suppress(Exception):
+                    traceback.print_exc(limit=-1)
             # Forks are made out here, since asyncio forgets its running loop in a child.
             if request := self._checkpoint_request:
                 self._checkpoint_request = None
@@ -143,6 +131,8 @@ class KernelProcess:
 
     def _leave_checkpoint(self, tag: int, link: int) -> None:
         messenger = self._messenger
+        self._loop.end_idle_threads()
+        self._kernel.shell.end_idle_threads()
         own = [link, messenger.channel.socket.fileno(), self._kernel.oom_score_file]
         try:
             forksafety.check([0, 1, 2, *own, *messenger.pipes, *self._loop.descriptors()])
@@ -169,10 +159,3 @@ class KernelProcess:
             self.attach(request["marker"], descriptors)
         else:
             os.close(link)
-
-
-def _line_buffered(descriptor: int) -> io.TextIOWrapper:
-    """The one-byte buffer keeps `sys.stdout.buffer` in order with `os.write` and with children,
-    and, unlike no buffer at all, finishes a write that a signal has cut short."""
-    raw = io.FileIO(descriptor, "w", closefd=False)
-    return io.TextIOWrapper(io.BufferedWriter(raw, 1), "utf-8", "cellblock", line_buffering=True)

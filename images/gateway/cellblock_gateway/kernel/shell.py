@@ -1,15 +1,23 @@
 """IPython's shell, adjusted to keep no output and to spend little time on a cell."""
 
+import asyncio
 import os
 import re
+import sys
+import traceback
 from contextlib import AbstractContextManager, nullcontext
+from functools import cached_property
 from typing import Any
 
 from ipykernel.displayhook import ZMQShellDisplayHook
 from ipykernel.zmqshell import ZMQInteractiveShell
 from IPython.core.autocall import IPyAutocall
+from IPython.core.error import UsageError
 from IPython.core.macro import Macro
+from IPython.external.pickleshare import PickleShareDB
 from traitlets import Type
+
+from cellblock_gateway.kernel import streams
 
 _FIRST_NAME = re.compile(r"[A-Za-z_]\w*")
 # All that IPython's own syntax, or a pasted prompt, could look like.
@@ -18,6 +26,8 @@ _MAYBE_IPYTHON = re.compile(
     r"|[\r\f\v\x1c-\x1e\x85\u2028\u2029]",
     re.MULTILINE,
 )
+# `%run` and `%%capture` run code with these, which show its error and return as if all is well.
+_SWALLOWERS = {"safe_execfile", "safe_run_module", "capture"}
 
 
 class ValueHook(ZMQShellDisplayHook):
@@ -30,13 +40,23 @@ class ValueHook(ZMQShellDisplayHook):
     def log_output(self, format_dict: dict[str, Any]) -> None:
         pass
 
+    def finish_displayhook(self: Any) -> None:
+        streams.mend(self.session.pipes)
+        super().finish_displayhook()
+
 
 class Shell(ZMQInteractiveShell):
     displayhook_class = Type(ValueHook)
+    swallowed_an_error = False
 
     def __init__(self, **options: Any) -> None:
         super().__init__(**options)
         self._stock_transformers = self._transformers()
+
+    @cached_property
+    def db(self) -> Any:
+        """`%cd` and `%store` write here. IPython's is in the fork server's home, out of reach."""
+        return PickleShareDB("~/.ipython/db")
 
     def transform_cell(self, raw_cell: str) -> str:
         """Tokenising a cell takes longer than running most, so plain Python is left as it is."""
@@ -62,6 +82,28 @@ class Shell(ZMQInteractiveShell):
         return [
             transformer for each in (*lists, self.input_transformers_post) for transformer in each
         ]
+
+    def end_idle_threads(self) -> None:
+        """`%%bash` and its like keep a thread for next time, and start one if there is none."""
+        scripts = self.magics_manager.registry.get("ScriptMagics")
+        if not (loop := getattr(scripts, "event_loop", None)) or asyncio.all_tasks(loop):
+            return
+        # With `--bg`, a variable may still need that thread to read the script's output.
+        if not any(type(value).__name__ == "_AsyncIOProxy" for value in [*self.user_ns.values()]):
+            scripts.stop_event_loop()
+
+    def _showtraceback(self, etype: Any, evalue: Any, stb: Any) -> None:
+        streams.mend(self.kernel.session.pipes)
+        self.swallowed_an_error |= any(
+            frame.f_code.co_name in _SWALLOWERS and "/IPython/" in frame.f_code.co_filename
+            for frame, _ in traceback.walk_stack(sys._getframe())
+        )
+        super()._showtraceback(etype, evalue, stb)
+
+    def enable_gui(self, gui: Any = None) -> None:
+        """`%matplotlib inline` calls this. ipykernel's own needs an application object."""
+        if gui not in (None, "inline"):
+            raise UsageError(f"There is no display for {gui}. Use `%matplotlib inline`.")
 
     def init_environment(self) -> None:
         os.environ.update(TERM="dumb", PAGER="cat", GIT_PAGER="cat")
