@@ -149,3 +149,11 @@ def test_nothing_runs_if_the_outputs_could_not_be_saved(box, folder):
     with pytest.raises(Refused):
         box.notebooks.run(path, output=".git/a.ipynb")
     assert not (folder / "ran").exists()
+
+
+def test_a_notebook_goes_on_past_an_error_that_a_magic_swallows(box, folder):
+    plot = "%matplotlib inline\nimport matplotlib.pyplot as plt; plt.plot([1]);"
+    path = write(folder / "a.ipynb", "%%capture\n1 / 0", plot)
+    assert box.notebooks.run(path).ok
+    failed, plotted = (cell.outputs[0] for cell in saved(path).cells)
+    assert failed.ename == "ZeroDivisionError" and "image/png" in plotted.data
