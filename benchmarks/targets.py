@@ -26,7 +26,7 @@ def of(
 def race(
     name: str,
     title: str,
-    times: float,
+    times: float | None,
     measure: Measure,
     *options: object,
     series: str = "time",
@@ -45,6 +45,8 @@ STOCK_PRINT = [of("stock", calls.round_trips, series="print")]
 # fmt: off
 AGAINST_PEERS = [
     race("cold", "Cold start to first result", 2, starts.cold_start),
+    race("cold", "The same, importing pandas and pyplot", None,
+         starts.cold_start, starts.PANDAS_AND_PYPLOT),
     race("spare", "New session after a pause", 20, starts.new_session),
     race("imports", "The same, importing pandas and pyplot", 50,
          starts.new_session, starts.PANDAS_AND_PYPLOT),
@@ -113,7 +115,8 @@ FEATURES = [
     checkpoint_row("Fork", "fork", 0.25),
     Row("checkpoint", "Memory per idle fork, of ten",
         of("cellblock", checkpoints.checkpoints, series="memory"), under=40 * MIB, unit="bytes"),
-    Row("rescue", "`print(1)` with rescue on", of("cellblock", calls.round_trips, series="print"),
-        [of("cellblock, no rescue", calls.round_trips, series="print")], WITHIN_A_TENTH),
+    Row("rescue", "`print(1)` with rescue on, against off",
+        of("cellblock", calls.rescue_on_and_off, series="on"),
+        [of("cellblock", calls.rescue_on_and_off, series="off")], WITHIN_A_TENTH),
 ]
 # fmt: on

@@ -21,7 +21,6 @@ TRIAL_TIMEOUT = 240
 # None stands for a library or command on the host, which has nothing to start.
 CONTENDERS: dict[str, Callable[[], Contender] | None] = {
     "cellblock": Cellblock,
-    "cellblock, no rescue": partial(Cellblock, rescue=False),
     "cellblock, per-call": partial(Cellblock, kernel_mode="per-call"),
     "cellblock, HTTP": CellblockHttp,
     "cellblock, MCP": CellblockMcp,

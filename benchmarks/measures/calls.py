@@ -6,7 +6,9 @@ import time
 
 from PIL import Image
 
+from cellblock import AsyncSandbox
 from contenders.interface import Contender, Session
+from contenders.ours import Cellblock
 from measures.checks import expect, expect_text, run_checked, warm_session
 from measures.starts import PANDAS_AND_PYPLOT
 from stopwatch import Stopwatch
@@ -22,6 +24,18 @@ async def round_trips(contender: Contender, watch: Stopwatch) -> None:
                 reply = await session.run(code)
             await expect_text(session, reply, prints)
     await run_checked(session, "print(x)", "1\n")
+
+
+async def rescue_on_and_off(ours: Cellblock, watch: Stopwatch) -> None:
+    """In alternating bursts, since the difference is smaller than a machine's drift."""
+    async with AsyncSandbox(**ours.settings, rescue=False) as without:
+        sessions = {"on": ours.box.session(), "off": without.session()}
+        for _ in watch.rounds(20):
+            for series, session in sessions.items():
+                for _ in range(200):
+                    with watch.lap(series):
+                        result = await session.run("print(1)")
+                    expect(result.stdout, "1\n")
 
 
 async def plot(contender: Contender, watch: Stopwatch) -> None:

@@ -13,14 +13,14 @@ FIRST_CELL = "print('used' in globals()); used = True"
 PAUSE = 0.5
 
 
-async def cold_start(contender: Contender, watch: Stopwatch) -> None:
+async def cold_start(contender: Contender, watch: Stopwatch, imports: str = "") -> None:
     for _ in watch.rounds(5):
         await contender.close_sessions()
         await contender.stop()
         with watch.lap():
             await contender.start()
             session = await contender.session()
-            reply = await session.run(FIRST_CELL)
+            reply = await session.run(f"{imports}\n{FIRST_CELL}")
         await expect_text(session, reply, "False\n")
 
 

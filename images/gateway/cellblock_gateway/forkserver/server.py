@@ -20,6 +20,8 @@ from cellblock_gateway.forkserver.watchdog import Watchdog
 from cellblock_gateway.kernel import forksafety
 
 PATROL_SECONDS = 0.05
+# Preloading would hold up the gateway's start and the first kernel, so it waits this long for them.
+FIRST_KERNEL_SECONDS = 2
 REMEMBERED_EXITS = 4096
 
 
@@ -46,13 +48,13 @@ class ForkServer:
         wake_up, alarm = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
         signal.signal(signal.SIGCHLD, lambda *_: None)
         signal.set_wakeup_fd(alarm, warn_on_full_buffer=False)
-        next_patrol = 0.0
+        next_patrol, preload_by = 0.0, time.monotonic() + FIRST_KERNEL_SECONDS
         while True:
             while packet := self._gateway.poll():
                 request = orjson.loads(packet[0])
                 if request["op"] != "fork":
                     getattr(self, f"_{request.pop('op')}")(**request)
-                elif descriptors := self._fork(request["in_a_hurry"]):
+                elif descriptors := self._fork(request):
                     signal.set_wakeup_fd(-1)
                     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
                     for descriptor in (wake_up, alarm, self._gateway.socket.detach()):
@@ -62,15 +64,18 @@ class ForkServer:
             if time.monotonic() >= next_patrol:
                 self._patrol()
                 next_patrol = time.monotonic() + PATROL_SECONDS
-            patience = PATROL_SECONDS if self._live else 0 if self._preloader.steps else None
+            patience = PATROL_SECONDS if self._live or self._preloader.steps else None
             watched = [self._gateway.socket.fileno(), wake_up]
             readable, _, _ = select.select(watched, [], [], patience)
+            is_overdue = time.monotonic() > preload_by
             if wake_up in readable:
                 os.read(wake_up, 1 << 16)
-            elif self._preloader.steps and not readable:
+            elif self._preloader.steps and not readable and (self._live or is_overdue):
                 self._preloader.step()
 
-    def _fork(self, in_a_hurry: bool) -> list[int] | None:
+    def _fork(self, request: dict[str, Any]) -> list[int] | None:
+        # Only the very first kernel may hurry, since it then has to load its own libraries.
+        in_a_hurry = request["in_a_hurry"] and request["tag"] == tags.FIRST - 1
         while self._preloader.steps and not in_a_hurry:
             self._preloader.step()
         descriptors = self._gateway.take_descriptors(3)
