@@ -1,4 +1,4 @@
-"""What every backend promises. docs/sessions.md has the table of guarantees."""
+"""What every backend promises. docs/backends.md has the table of guarantees."""
 
 import json
 import secrets
