@@ -55,17 +55,20 @@ class AuditLog:
             self.require(event, **details)
 
     def _append(self, line: bytes) -> None:
-        with open(os.open(self.path, os.O_RDWR | os.O_APPEND | os.O_CREAT, 0o600), "ab", 0) as file:
-            fcntl.flock(file, fcntl.LOCK_EX)
-            status = os.fstat(file.fileno())
-            if file.write(line) < len(line):
-                file.truncate(status.st_size)  # Half a line would spoil the next one too.
+        descriptor = os.open(self.path, os.O_RDWR | os.O_APPEND | os.O_CREAT, 0o600)
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_EX)
+            size = os.lseek(descriptor, 0, os.SEEK_END)
+            if os.write(descriptor, line) < len(line):
+                os.ftruncate(descriptor, size)  # Half a line would spoil the next one too.
                 raise OSError(0, "the disk is full")
-            if status.st_size > ROTATE_BYTES:
+            if size > ROTATE_BYTES:
                 # While we waited for the lock, another process may have rotated this very file.
                 with suppress(FileNotFoundError):
-                    if os.path.samestat(status, self.path.stat()):
+                    if os.path.samestat(os.fstat(descriptor), self.path.stat()):
                         self._rotate()
+        finally:
+            os.close(descriptor)
 
     def _rotate(self) -> None:
         names = [str(self.path), *(f"{self.path}.{age}" for age in range(1, OLD_FILES + 1))]

@@ -22,6 +22,7 @@ class Guard:
         self._lenient = lenient  # A runtime such as gVisor does not show where a mount is from.
         self._about: dict[str, Any] = {}
         self._stamps: list[int] = []
+        self._has_git = False
         self._reviewed: tuple[int, int] | None = None
 
     def is_undisturbed(self) -> bool:
@@ -75,9 +76,13 @@ class Guard:
         return descriptor is None
 
     def _new_at_the_top(self) -> list[str]:
-        times = (self._changed("."), self._changed(".git/config"))
-        if times == self._reviewed:
+        root, config = self._reviewed or (0, 0)
+        if root == self._changed(".") and (
+            not self._has_git or config == self._changed(".git/config")
+        ):
             return []
+        times = (self._changed("."), self._changed(".git/config"))
+        self._has_git = self._status(".git") is not None
         if new := self._uncovered(self._workspace.protections.scan_top()):
             new = sorted(set(new).difference(self._recall().get("tolerated", ())))
         if not new:

@@ -67,7 +67,7 @@ class Session:
         record, kernel = self.record, self.kernel
         if not record.kernel:
             return
-        current = await self._launcher.backend.acquire()
+        current = self._launcher.backend.gateway  # The pool acquired it for this turn.
         if (
             kernel
             and kernel.gateway is current
