@@ -37,7 +37,7 @@ def index(tmp_path, monkeypatch):
 
 
 @pytest.fixture
-def made():
+def made(image):
     """Tags to remove. Ask for it before `open_box`, whose containers have to go first."""
     tags = []
     yield tags
