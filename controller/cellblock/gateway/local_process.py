@@ -57,7 +57,7 @@ def main(port: str, gateway_idle_timeout: str, session_idle_timeout: str) -> Non
             "--MappingKernelManager.cull_busy=True",
         ]
     )
-    last_used = time.monotonic()
+    last_used = time.monotonic() + 10  # Whoever is starting it needs time to send a first call.
 
     reaper: Any = subprocess.Popen(
         ["sh", "-c", REAPER], stdin=subprocess.PIPE, stderr=subprocess.DEVNULL, bufsize=0

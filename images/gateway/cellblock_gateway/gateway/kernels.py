@@ -20,7 +20,8 @@ class Kernels(MappingKernelManager):
 
     def __init__(self, **options: Any) -> None:
         super().__init__(root_dir="/", **options)
-        self.last_ended = time.monotonic()
+        # Whoever is starting the gateway needs time to send a first call.
+        self.last_ended = time.monotonic() + 10
 
     async def start_kernel(self, kernel_name: str, **_: Any) -> str:  # type: ignore[override]
         try:
