@@ -55,8 +55,8 @@ def as_markdown(rows: list[Row], outcomes: Outcomes) -> str:
         if (remark := outcome.error or outcome.lost)
     ]
     parts = [
-        _table(["Measure", "cellblock", *PEERS, "Ratio", "Target", ""], against_peers),
-        _table(["Measure", "cellblock", "Against", "Ratio", "Target", ""], features),
+        table(["Measure", "cellblock", *PEERS, "Ratio", "Target", ""], against_peers),
+        table(["Measure", "cellblock", "Against", "Ratio", "Target", ""], features),
         LEGEND,
         "\n".join(remarks),
         "\n".join(f"- {name}: {text}" for name, text in setup().items()),
@@ -93,7 +93,7 @@ def as_json(rows: list[Row], outcomes: Outcomes) -> dict[str, Any]:
     }
 
 
-def _table(heads: list[str], lines: list[list[str]]) -> str:
+def table(heads: list[str], lines: list[list[str]]) -> str:
     if not lines:
         return ""
     widths = [max(3, *map(len, column)) for column in zip(heads, *lines, strict=True)]
@@ -107,9 +107,9 @@ def _cell(row: Row, figure: Figure, outcomes: Outcomes) -> str:
     if outcome.lost or outcome.error:
         return "lost" if outcome.lost else "failed"
     samples = figure.samples(outcomes)
-    text = _quantity(row.statistic(samples), row.unit)
+    text = quantity(row.statistic(samples), row.unit)
     if row.statistic is statistics.median and len(samples) > 1:
-        text += f" ({_quantity(p99(samples), row.unit)})"
+        text += f" ({quantity(p99(samples), row.unit)})"
     return text
 
 
@@ -122,7 +122,7 @@ def _verdict(row: Row, outcomes: Outcomes) -> list[str]:
     ratio = row.ratio(outcomes)
     targets = [
         row.times and f"{row.times:.2g}x",
-        row.under and f"under {_quantity(row.under, row.unit)}",
+        row.under and f"under {quantity(row.under, row.unit)}",
     ]
     return [
         "" if ratio is None else f"{ratio:.2f}x",
@@ -131,7 +131,7 @@ def _verdict(row: Row, outcomes: Outcomes) -> list[str]:
     ]
 
 
-def _quantity(value: float, unit: str) -> str:
+def quantity(value: float, unit: str) -> str:
     if unit == "bytes":
         return f"{value / MIB:.1f} MiB"
     if unit == "calls/s":

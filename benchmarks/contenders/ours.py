@@ -121,7 +121,7 @@ class McpSession(Session):
 class CellblockMcp(Cellblock):
     async def start(self) -> None:
         server = mcp.StdioServerParameters(command="cellblock", args=["mcp"], env=self.environment)
-        self._client = await self._running.enter_async_context(mcp.Client(server))
+        self.client = await self._running.enter_async_context(mcp.Client(server))
 
     async def open(self) -> McpSession:
-        return McpSession(self._client)
+        return McpSession(self.client)
