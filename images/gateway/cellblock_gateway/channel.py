@@ -21,6 +21,11 @@ def pack(parts: Sequence[bytes]) -> bytes:
     return b"".join([_HEAD.pack(len(sizes) + sum(map(len, parts)), len(parts)), sizes, *parts])
 
 
+def start_mark(marker: bytes) -> bytes:
+    """What a kernel with this marker writes to its standard output's pipe as it begins a cell."""
+    return marker[:1] + marker[:0:-1]
+
+
 def attached(descriptors: Sequence[int]) -> list[tuple[int, int, bytes]]:
     rights = array.array("i", descriptors).tobytes()
     return [(socket.SOL_SOCKET, socket.SCM_RIGHTS, rights)] if rights else []

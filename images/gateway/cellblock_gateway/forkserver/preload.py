@@ -64,9 +64,9 @@ class Preloader:
 
 def _draw_once() -> None:
     """The first figure loads the backend, the fonts and the PNG writer."""
-    from IPython.core.pylabtools import print_figure
+    from cellblock_gateway.kernel.figures import as_png
 
     if pyplot := sys.modules.get("matplotlib.pyplot"):
         pyplot.plot([0, 1])
-        print_figure(pyplot.gcf())
+        as_png(pyplot.gcf())
         pyplot.close("all")

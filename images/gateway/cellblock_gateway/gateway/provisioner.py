@@ -57,7 +57,7 @@ class ForkProvisioner(KernelProvisionerBase):
         return {}  # There is nothing to connect to: the relay holds the only way in.
 
     def submit(self, request: list[bytes]) -> None:
-        self.relay.expect(request[0])
+        self.relay.expect(request)
         self.fork.link.send(request)
 
     async def poll(self) -> int | None:

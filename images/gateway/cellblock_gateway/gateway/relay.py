@@ -3,6 +3,9 @@
 Before each packet the kernel writes a marker into both pipes. Text ahead of the marker goes out
 before the packet, and text behind it waits. Nothing is read faster than the client takes it, and
 nothing between requests, so a writer that outruns its reader blocks on a full pipe.
+
+A cell's start is only a mark in a pipe. The client is told of it unless the cell has ended by the
+time that it is read, so a quick cell wakes the gateway and the client once each.
 """
 
 import asyncio
@@ -19,6 +22,7 @@ from typing import Any
 
 import orjson
 
+from cellblock_gateway.channel import start_mark
 from cellblock_gateway.gateway.forks import Fork
 from cellblock_gateway.gateway.link import settle
 
@@ -58,8 +62,8 @@ class Pipe:
         os.set_blocking(self.descriptor, False)
         with suppress(PermissionError):  # Past the user's quota, the usual 64 KiB will do.
             fcntl.fcntl(self.descriptor, fcntl.F_SETPIPE_SZ, PIPE_SIZE >> 3 * (name == "stderr"))
-        self.at_marker = self.at_end = False
-        self._marker = marker
+        self.at_marker = self.at_end = self.saw_a_start = False
+        self._marker, self._start_mark = marker, start_mark(marker)
         self._rest = b""
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
 
@@ -73,13 +77,14 @@ class Pipe:
                 size = os.readv(self.descriptor, [_scratch])
                 self.at_end = not size
                 data += _scratch[:size]
+        self._rest = b""
         # Looking for one byte is many times faster, and text never holds this one.
-        found = data.find(self._marker[0])
-        if found >= 0:
-            found = data.find(self._marker, found)
-        self.at_marker = found >= 0
-        self._rest = data[found + len(self._marker) :] if self.at_marker else b""
-        return self._decoder.decode(data[:found] if self.at_marker else data, self.at_end)
+        if self._marker[0] in data:
+            data, marker, self._rest = data.partition(self._marker)
+            self.at_marker = bool(marker)
+            if self._start_mark in data:
+                data, self.saw_a_start = data.replace(self._start_mark, b""), True
+        return self._decoder.decode(data, self.at_end)
 
     def finish(self) -> str:
         """Give up on a character that the cell left incomplete."""
@@ -90,12 +95,12 @@ class Relay:
     def __init__(self) -> None:
         self.marker = b"\xff" + secrets.token_bytes(15)
         self.pipes = (Pipe("stdout", self.marker), Pipe("stderr", self.marker))
-        self.unanswered: deque[bytes] = deque()  # The headers of requests, oldest first.
+        self.unanswered: deque[list[bytes]] = deque()  # Requests, oldest first.
         self._loop = asyncio.get_running_loop()
         self._woken = self._loop.create_future()
 
-    def expect(self, header: bytes) -> None:
-        self.unanswered.append(header)
+    def expect(self, request: list[bytes]) -> None:
+        self.unanswered.append(request)
         settle(self._woken)
 
     async def run(
@@ -124,7 +129,8 @@ class Relay:
             size = sum(len(parts[3]) for _, parts in messages)
             if packet:
                 messages += self._unpack(packet, on_idle)
-            elif ended:
+            messages[:0] = self._opening()
+            if ended and not packet:
                 await deliver(messages)
                 return
             if messages:
@@ -142,16 +148,27 @@ class Relay:
             for pipe in self.pipes:
                 pipe.at_marker = False
             messages += self._printed(Pipe.take)
-        return messages + self._printed(Pipe.finish)
+        return self._opening() + messages + self._printed(Pipe.finish)
 
     def close(self) -> None:
         for pipe in self.pipes:
             os.close(pipe.descriptor)
 
+    def _opening(self) -> list[Message]:
+        stdout = self.pipes[0]
+        if not (stdout.saw_a_start and self.unanswered):
+            return []
+        stdout.saw_a_start = False
+        header, _, _, content = self.unanswered[0]
+        return [
+            publication("status", {"execution_state": "busy"}, header),
+            publication("execute_input", orjson.Fragment(content), header),
+        ]
+
     def _printed(self, read: Callable[[Pipe], str]) -> list[Message]:
         # Reading stderr first means that it never overtakes stdout that was written before it.
         texts = [(pipe.name, read(pipe)) for pipe in reversed(self.pipes)]
-        parent = self.unanswered[0] if self.unanswered else b"{}"
+        parent = self.unanswered[0][0] if self.unanswered else b"{}"
         return [
             publication("stream", {"name": name, "text": text}, parent)
             for name, text in reversed(texts)
@@ -166,6 +183,7 @@ class Relay:
         if b"idle" in routes and self.unanswered:
             messages = self._printed(Pipe.finish)
             self.unanswered.popleft()
+            self.pipes[0].saw_a_start = False
             on_idle()
         return messages + [
             (CHANNELS[route], packet[5 * index + 1 : 5 * index + 5])

@@ -4,14 +4,13 @@ import asyncio
 import os
 import signal
 import sys
-import threading
 from typing import Any
 
 from ipykernel.ipkernel import IPythonKernel
 from IPython.core.interactiveshell import ExecutionResult
 from traitlets import Type
 
-from cellblock_gateway.kernel import streams
+from cellblock_gateway.kernel import figures, streams
 from cellblock_gateway.kernel.messenger import Messenger
 from cellblock_gateway.kernel.shell import Shell
 
@@ -28,33 +27,26 @@ class Kernel(IPythonKernel):
 
     def __init__(self, **options: Any) -> None:
         super().__init__(_execute_sleep=0.0, **options)
-        self._executing = self._interrupted = False
-        self._cell: asyncio.Task[Any] | None = None
+        self._cell: asyncio.Task[Any] | None = None  # While one is running.
 
     def pre_handler_hook(self) -> None:
-        self._interrupted = False
+        """`do_execute` sees to signals."""
 
-    def post_handler_hook(self) -> None:
-        signal.signal(signal.SIGINT, self.on_interrupt)  # The cell may have put in its own.
+    post_handler_hook = pre_handler_hook
 
-    def on_interrupt(self, *_: object) -> None:
-        """Stop the cell, whether it is about to start, blocks or awaits. Otherwise do nothing."""
-        self._interrupted = True
-        if not self._executing:
+    def hold_signals(self) -> None:
+        self.session.signals.hold(always={signal.SIGINT: self._on_interrupt})
+
+    def _on_interrupt(self, *_: object) -> None:
+        """Stop the cell, whether it blocks or awaits. With none running, do nothing."""
+        if not (cell := self._cell):
             return
-        if self.session.sender == threading.get_ident():
-            self.session.interrupt_is_due = True
-            return
-        if self._cell and not self._cell.get_coro().cr_running:  # type: ignore[union-attr]
-            loop = self._cell.get_loop()
-            loop.call_soon_threadsafe(self._cancel_cell)
+        if not cell.get_coro().cr_running:  # type: ignore[union-attr]
+            loop = cell.get_loop()
+            loop.call_soon_threadsafe(lambda: cell is self._cell and cell.cancel())
             if asyncio.current_task(loop) is None:  # Otherwise another task is holding the loop.
                 return
         raise KeyboardInterrupt
-
-    def _cancel_cell(self) -> None:
-        if self._cell and self._executing and self._interrupted:
-            self._cell.cancel()
 
     async def do_execute(  # type: ignore[override]
         self, code: str, silent: bool, store_history: bool, allow_stdin: bool, user_expressions: Any
@@ -64,14 +56,12 @@ class Kernel(IPythonKernel):
         shell: Any = self.shell
         shell._last_traceback, shell._last_traceback_during_displayhook = None, False
         shell.swallowed_an_error = False
-        self._cell = asyncio.current_task()
         self._forward_input(allow_stdin)
         os.write(self.oom_score_file, RUNNING_OOM_SCORE)
         try:
             try:
-                self._executing = True
-                if self._interrupted:
-                    raise KeyboardInterrupt
+                self._cell = asyncio.current_task()
+                self.session.signals.release()
                 result = await self._run_cell(code, silent, store_history)
                 error = (
                     result.error_in_exec
@@ -79,9 +69,11 @@ class Kernel(IPythonKernel):
                     else result.error_before_exec
                 )
             finally:
-                self._executing = False
+                self._cell = None
+                self.hold_signals()
         except BaseException as escaped:
-            error = escaped
+            self._cell, error = None, escaped
+            self.hold_signals()  # A handler may have raised in the middle of the first try.
         if os.getpid() != self.session.owner:
             os._exit(0)  # The cell forked, and this is the child running off its end.
         os.write(self.oom_score_file, IDLE_OOM_SCORE)
@@ -117,9 +109,17 @@ class Kernel(IPythonKernel):
             )
             return result
         finally:
+            figures.show_first(shell.events.callbacks["post_execute"])
             shell.events.trigger("post_execute")
             if not silent:
                 shell.events.trigger("post_run_cell", result)
+
+    def _publish_status(self, status: str, channel: str, parent: Any = None) -> None:
+        if status != "busy":  # The gateway says that, for a cell that lasts.
+            super()._publish_status(status, channel, parent)
+
+    def _publish_execute_input(self, *_: object) -> None:
+        self.session.announce_start()
 
     def _input_request(self, prompt: str, ident: Any, parent: Any, password: bool = False) -> str:
         """Nobody can answer, so the request is only announced."""

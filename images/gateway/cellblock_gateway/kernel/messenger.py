@@ -4,7 +4,6 @@ import itertools
 import json
 import os
 import re
-import signal
 import sys
 import threading
 import uuid
@@ -16,7 +15,8 @@ import orjson
 from jupyter_client.jsonutil import json_default
 from jupyter_client.session import Session
 
-from cellblock_gateway.channel import MAX_PACKET, Channel
+from cellblock_gateway.channel import MAX_PACKET, Channel, start_mark
+from cellblock_gateway.kernel.signals import Signals
 
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
@@ -24,14 +24,14 @@ _SURROGATE = re.compile("[\ud800-\udfff]")
 class Messenger(Session):
     """A `Session` on a private socket, which needs neither signatures nor ZeroMQ."""
 
+    signals: Signals
+
     def connect(self, channel: Channel, marker: bytes) -> None:
         self.channel = channel
         self.marker = marker
         self.pipes = (os.dup(1), os.dup(2))  # Code may redirect 1 and 2.
         self.owner = os.getpid()
         self._id, self._numbers = uuid.uuid4().hex, itertools.count()
-        self.sender: int | None = None
-        self.interrupt_is_due = False
         self._lock = threading.RLock()
         self._held: list[bytes] = []
 
@@ -102,20 +102,22 @@ class Messenger(Session):
         parts = [_dump(message[key]) for key in ("header", "parent_header", "metadata", "content")]
         if len(parts[3]) > MAX_PACKET - (16 << 20):
             parts[3] = _set_aside(content, parts[3])
-        state = content.get("execution_state") if kind == "status" else None
-        route = b"idle" if state == "idle" else _channel_of(kind)
-        with self._lock:
+        is_idle = kind == "status" and content.get("execution_state") == "idle"
+        route = b"idle" if is_idle else _channel_of(kind)
+        with self._lock, self.signals.held():  # A handler must not cut a packet in two.
             self._held += [route, *parts]
-            # These two are followed at once by another message, and go in its packet.
-            if state != "busy" and route != b"shell":
+            if route != b"shell":  # A reply is followed at once by `idle`, and goes in its packet.
                 self._flush()
         return message
+
+    def announce_start(self) -> None:
+        """Through a pipe, where it does not wake the gateway and yet outlives a crash."""
+        os.write(self.pipes[0], start_mark(self.marker))
 
     def _flush(self) -> None:
         for stream in (sys.__stdout__, sys.__stderr__):
             with suppress(AttributeError, OSError, ValueError, RuntimeError):  # Code closed it.
                 stream.flush()  # type: ignore[union-attr]
-        self.sender = threading.get_ident()  # An interrupt must not cut a packet in two.
         try:
             packet, self._held = self._held, []
             for pipe in self.pipes:
@@ -123,11 +125,6 @@ class Messenger(Session):
             self.channel.send(packet)
         except OSError:
             os._exit(1)  # Code closed the descriptors, and nothing can be answered any more.
-        finally:
-            self.sender = None
-        if self.interrupt_is_due:
-            self.interrupt_is_due = False
-            signal.raise_signal(signal.SIGINT)
 
 
 def _channel_of(kind: str) -> bytes:

@@ -4,7 +4,6 @@ import asyncio
 import contextvars
 import logging
 import os
-import signal
 import site
 import socket
 import sys
@@ -21,6 +20,7 @@ from cellblock_gateway.kernel import checkpoint, forksafety, streams
 from cellblock_gateway.kernel.kernel import IDLE_OOM_SCORE, Kernel
 from cellblock_gateway.kernel.loop import Loop
 from cellblock_gateway.kernel.messenger import Messenger
+from cellblock_gateway.kernel.signals import Signals
 
 # Variables that Python or a preloaded library has already read.
 READ_AT_START = (
@@ -37,6 +37,7 @@ class KernelProcess:
         self.preloaded: set[str] = set()
         self._loop = Loop()
         self._messenger = Messenger()
+        self._messenger.signals = Signals(self._loop)
         self._kernel: Kernel = Kernel.instance(
             session=self._messenger,
             log=logging.Logger("kernel", logging.ERROR),
@@ -66,7 +67,7 @@ class KernelProcess:
         self._messenger.connect(Channel(socket.socket(fileno=link)), bytes.fromhex(marker))
         self._kernel.oom_score_file = os.open("/proc/self/oom_score_adj", os.O_WRONLY)
         os.write(self._kernel.oom_score_file, IDLE_OOM_SCORE)
-        signal.signal(signal.SIGINT, self._kernel.on_interrupt)
+        self._kernel.hold_signals()
         self._loop.renew_wake_up()
         self._loop.add_reader(link, self._take_requests)
         asyncio.set_event_loop(self._loop)
@@ -78,7 +79,7 @@ class KernelProcess:
                 self._loop.run_forever()
             except (KeyboardInterrupt, SystemExit):
                 pass  # From a task that a cell left running.
-            except Exception:  # From a signal handler, as when an alarm outlives its cell.
+            except Exception:  # From a signal handler, while a cell awaits.
                 with suppress(Exception):
                     traceback.print_exc(limit=-1)
             # Forks are made out here, since asyncio forgets its running loop in a child.

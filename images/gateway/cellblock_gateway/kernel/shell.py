@@ -5,10 +5,12 @@ import os
 import re
 import sys
 import traceback
+import zlib
 from contextlib import AbstractContextManager, nullcontext
 from functools import cached_property
 from typing import Any
 
+from ipykernel.compiler import XCachingCompiler, get_tmp_directory
 from ipykernel.displayhook import ZMQShellDisplayHook
 from ipykernel.zmqshell import ZMQInteractiveShell
 from IPython.core.autocall import IPyAutocall
@@ -18,8 +20,9 @@ from IPython.external.pickleshare import PickleShareDB
 from traitlets import Type
 
 from cellblock_gateway.kernel import streams
+from cellblock_gateway.kernel.figures import Pictures
 
-_FIRST_NAME = re.compile(r"[A-Za-z_]\w*")
+_FIRST_WORD = re.compile(r"[A-Za-z_]\w*|#")
 # All that IPython's own syntax, or a pasted prompt, could look like.
 _MAYBE_IPYTHON = re.compile(
     r"^[^\S\n]*(?:[%!?,;/>]|\.\.\.|In \[)|=[^\S\n]*[%!]|\?[^\S\n]*$"
@@ -45,12 +48,20 @@ class ValueHook(ZMQShellDisplayHook):
         super().finish_displayhook()
 
 
+class Compiler(XCachingCompiler):
+    def get_code_name(self, raw_code: str, code: str, number: int) -> str:
+        """ipykernel's own hashes the cell one character at a time, in Python."""
+        return f"{get_tmp_directory()}/{zlib.crc32(raw_code.encode(errors='replace'))}.py"
+
+
 class Shell(ZMQInteractiveShell):
     displayhook_class = Type(ValueHook)
     swallowed_an_error = False
 
     def __init__(self, **options: Any) -> None:
-        super().__init__(**options)
+        super().__init__(**options | {"compiler_class": Compiler})
+        formatter: Any = self.display_formatter
+        formatter.formatters["image/png"] = Pictures(parent=formatter)
         self._stock_transformers = self._transformers()
 
     @cached_property
@@ -65,7 +76,7 @@ class Shell(ZMQInteractiveShell):
         return str(super().transform_cell(raw_cell))
 
     def is_plain_python(self, raw_cell: str) -> bool:
-        first = _FIRST_NAME.match(raw_cell)
+        first = _FIRST_WORD.match(raw_cell)
         return bool(
             first
             and not _MAYBE_IPYTHON.search(raw_cell)

@@ -1,0 +1,75 @@
+"""Keeps a cell's signal handlers, which may raise at any moment, out of the kernel's own work."""
+
+import asyncio
+import threading
+import traceback
+
+# `signal` wraps these two to turn each answer into an enum, which takes ten times as long.
+from _signal import getsignal, signal, valid_signals  # type: ignore[import-not-found]
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from types import FrameType
+
+Handler = Callable[[int, FrameType | None], object]
+NUMBERS = tuple(valid_signals())
+
+
+class Signals:
+    """While they are held, a stand-in notes each signal. Its handler runs on release, or else from
+    the event loop. A signal mask would not do: another thread would take the signal, and Python
+    would run the handler in the main one all the same."""
+
+    def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
+        self._loop = loop
+        self._are_held = False
+        self._handlers: dict[int, Handler] = {}
+        self._due: dict[int, FrameType | None] = {}
+        self._stand_in = self._note
+
+    def hold(self, always: dict[int, Handler] | None = None) -> None:
+        """`always` has handlers that take the place of any that a cell has set."""
+        for number, handler in (always or {}).items():
+            signal(number, handler)
+        for number, handler in zip(NUMBERS, map(getsignal, NUMBERS), strict=True):
+            if callable(handler) and handler is not self._stand_in:
+                self._handlers[number] = handler
+                signal(number, self._stand_in)
+        self._are_held = True
+
+    def release(self) -> None:
+        self._are_held = False
+        for number, handler in self._handlers.items():
+            if getsignal(number) is self._stand_in:
+                signal(number, handler)
+        self._run_due()
+
+    @contextmanager
+    def held(self) -> Iterator[None]:
+        if self._are_held or threading.current_thread() is not threading.main_thread():
+            yield
+            return
+        try:
+            self.hold()
+            yield
+        finally:
+            self.release()
+
+    def _note(self, number: int, frame: FrameType | None) -> None:
+        if not self._due:
+            self._loop.call_soon_threadsafe(self._run_from_the_loop)
+        self._due[number] = frame
+
+    def _run_due(self) -> None:
+        while self._due:
+            number, frame = self._due.popitem()
+            self._handlers[number](number, frame)
+
+    def _run_from_the_loop(self) -> None:
+        while self._due:
+            try:
+                self._run_due()
+            except BaseException:  # As when an alarm outlives its cell.
+                with suppress(Exception):
+                    traceback.print_exc(limit=-1)
+        if self._are_held:
+            self.hold()  # A handler may have set another.
