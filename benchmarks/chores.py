@@ -14,7 +14,7 @@ from typing import Any
 from cellblock import AsyncSandbox
 
 SESSION = "chores"
-WORDS = "größe naïve 温度 данные loss epoch step 0.25 ✓ → user_id 2031-04-05".split()
+WORDS = ["größe", "naïve", "温度", "данные", "loss", "epoch", "0.25", "✓", "user_id", "2031-04-05"]
 
 
 @dataclass
@@ -93,7 +93,9 @@ async def displays(_: AsyncSandbox, count: int) -> Chore:
 
 
 async def plots(box: AsyncSandbox, count: int) -> Chore:
-    await given(box, "import numpy as np, matplotlib.pyplot as plt; dice = np.random.default_rng(1)")
+    await given(
+        box, "import numpy as np, matplotlib.pyplot as plt; dice = np.random.default_rng(1)"
+    )
     draw = "plt.hist(dice.normal(size=500), label='x'); plt.title(n); plt.legend(); plt.show()"
     return call("<Figure size 640x480", f"for n in range({count}): {draw}")
 

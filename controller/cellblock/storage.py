@@ -52,6 +52,12 @@ def try_lock(path: Path) -> int | None:
         os.close(descriptor)  # Its last holder deleted it between our open and our lock.
 
 
+def is_locked(path: Path) -> bool:
+    if (descriptor := try_lock(path)) is not None:
+        os.close(descriptor)
+    return descriptor is None
+
+
 async def wait_for_lock(path: Path) -> int:
     # A blocking flock would need a thread, which could not be cancelled.
     while (descriptor := try_lock(path)) is None:

@@ -8,7 +8,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from cellblock.storage import replace_file, try_lock
+from cellblock.storage import is_locked, replace_file
 from cellblock.workspace import Protected, Workspace
 
 
@@ -45,7 +45,7 @@ class Guard:
             if replaced := [p for p, inode in known["inodes"].items() if self._inode(p) != inode]:
                 return replaced
             # In this order: a call that made a name is either still open, or has reported it.
-            is_the_host_s = self._new_at_the_top() and not self._is_any_call_open()
+            is_the_host_s = self._new_at_the_top() and not is_locked(self._calls)
             return self._new_at_the_top() if is_the_host_s else []
         if scanned is None:
             scanned = self._workspace.protections.scan()
@@ -69,11 +69,6 @@ class Guard:
             with suppress(OSError):
                 self._remember(new)
         return new or []
-
-    def _is_any_call_open(self) -> bool:
-        if (descriptor := try_lock(self._calls)) is not None:
-            os.close(descriptor)
-        return descriptor is None
 
     def _new_at_the_top(self) -> list[str]:
         root, config = self._reviewed or (0, 0)

@@ -15,7 +15,7 @@ from cellblock.errors import GatewayError, NotFound
 from cellblock.gateway.backend import PythonUnusable
 from cellblock.gateway.coordinator import Record, SharedBackend
 from cellblock.gateway.environment import filtered
-from cellblock.storage import private_folder, try_lock
+from cellblock.storage import is_locked, private_folder, try_lock
 
 INSTALL = "python -m pip install jupyter_kernel_gateway ipykernel"
 STOP_SECONDS = 8
@@ -87,17 +87,17 @@ class LocalBackend(SharedBackend):
             await self.preflight()
 
     async def _last_words(self, record: Record) -> str | None:
-        return None if self._is_alive() else (await self.logs())[-2000:]
+        return None if is_locked(self._life) else (await self.logs())[-2000:]
 
     async def _remove(self, record: Record | None) -> bool:
-        was_alive = self._is_alive()
+        was_alive = is_locked(self._life)
         for number in (signal.SIGTERM, signal.SIGKILL):
-            if self._is_alive():
+            if is_locked(self._life):
                 with suppress(ProcessLookupError, ValueError):
                     os.kill(int(self._life.read_text()), number)
             with suppress(TimeoutError):
                 async with asyncio.timeout(STOP_SECONDS):
-                    while self._is_alive():
+                    while is_locked(self._life):
                         await asyncio.sleep(0.02)
         return was_alive
 
@@ -108,11 +108,6 @@ class LocalBackend(SharedBackend):
     @property
     def _life(self) -> Path:
         return self.folder / "gateway.pid"
-
-    def _is_alive(self) -> bool:
-        if (descriptor := try_lock(self._life)) is not None:
-            os.close(descriptor)
-        return descriptor is None
 
     def _interpreter_for(self, cwd: str) -> Path | None:
         root = self.workspace.root

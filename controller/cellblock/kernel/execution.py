@@ -126,7 +126,8 @@ class Execution:
                 yield Trouble(_MALFORMED_NOTICE)
 
     def _reply(self, message: Message, content: dict[str, Any]) -> Iterator[Output]:
-        self._replied, self.sender = True, message.sender
+        self.started = self._replied = True  # Our gateway does not announce a quick cell's start.
+        self.sender = message.sender
         if isinstance(count := content.get("execution_count"), int):
             self.execution_count = count
         if content.get("status") == "ok":

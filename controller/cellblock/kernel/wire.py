@@ -1,9 +1,9 @@
 """Jupyter messages in the binary WebSocket protocol. No I/O."""
 
+import secrets
 import struct
-import uuid
 from datetime import UTC, datetime
-from itertools import accumulate, pairwise
+from itertools import accumulate
 from typing import Any, NamedTuple
 
 from pydantic_core import from_json, to_json
@@ -28,7 +28,7 @@ class Request(NamedTuple):
 
 
 def new_id() -> str:
-    return uuid.uuid4().hex
+    return secrets.token_hex(16)
 
 
 def encode(request: Request, request_id: str, client: str) -> bytes:
@@ -51,10 +51,12 @@ def encode(request: Request, request_id: str, client: str) -> bytes:
 def decode(frame: bytes) -> Message:
     """Never raises: whatever makes no sense becomes a message of the kind `MALFORMED`."""
     try:
-        offsets = struct.unpack_from("<5Q", frame, 16)
-        header, parent, metadata, content = (_object(frame[a:b]) for a, b in pairwise(offsets))
+        a, b, c, d, end = struct.unpack_from("<5Q", frame, 16)
     except struct.error:
         return Message(MALFORMED, {})
+    header, parent, metadata, content = map(
+        _object, (frame[a:b], frame[b:c], frame[c:d], frame[d:end])
+    )
     if not header or not isinstance(kind := header.get("msg_type"), str):
         return Message(MALFORMED, {})
     if content is None and kind != "execute_reply":  # An unreadable reply still ends its cell.

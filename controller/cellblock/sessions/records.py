@@ -9,6 +9,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from pydantic import BaseModel, Field, ValidationError
+from pydantic_core import to_json
 
 from cellblock.errors import StorageError
 from cellblock.models.calls import State
@@ -86,8 +87,11 @@ class Records:
                 yield Record.model_validate_json(path.read_bytes())
 
 
-def read(descriptor: int, name: str, cwd: str) -> Record:
-    stored = os.pread(descriptor, os.fstat(descriptor).st_size, 0)
+def read(descriptor: int) -> bytes:
+    return os.pread(descriptor, _size(descriptor), 0)
+
+
+def parse(stored: bytes, name: str, cwd: str) -> Record:
     try:
         if stored and Versioned.model_validate_json(stored).format > FORMAT:
             raise StorageError(f"Session {name!r} was made by a newer cellblock. Use another name.")
@@ -97,13 +101,15 @@ def read(descriptor: int, name: str, cwd: str) -> Record:
         return Record(name=name, cwd=cwd, state="lost", notices=[notice])
 
 
-def write(descriptor: int, record: Record) -> None:
+def write(descriptor: int, record: Record) -> bytes:
     """One write, padded over whatever was longer, so that a kill leaves the old or the new."""
-    os.pwrite(
-        descriptor,
-        record.model_dump_json().encode().ljust(max(2048, os.fstat(descriptor).st_size)),
-        0,
-    )
+    stored = to_json(record).ljust(max(2048, _size(descriptor)))
+    os.pwrite(descriptor, stored, 0)
+    return stored
+
+
+def _size(descriptor: int) -> int:
+    return os.lseek(descriptor, 0, os.SEEK_END)
 
 
 def _digest(text: str) -> str:

@@ -11,7 +11,7 @@ from cellblock.errors import Busy
 from cellblock.kernel.stop import Stop, to_the_end
 from cellblock.sessions import records
 from cellblock.sessions.session import Session
-from cellblock.storage import try_lock, wait_for_lock
+from cellblock.storage import is_locked, try_lock, wait_for_lock
 
 Chore = Callable[[Session], Awaitable[None]]
 
@@ -28,14 +28,19 @@ class Seat:
         self.stop: Stop | None = None
         self._queue = asyncio.Lock()  # It wakes its waiters in the order in which they came.
         self._patience, self._freed = patience, freed
+        self._flag = str(file.with_suffix(".stop")) if file else ""
+        self._saved: bytes | None = None  # While the file holds this, the record here is current.
 
     @asynccontextmanager
     async def queued(self) -> AsyncIterator[None]:
         """Be alone in the session among this process's tasks."""
         self.waiting += 1
         try:
-            async with at_most(self._patience, "its session's earlier calls"):
-                await self._queue.acquire()
+            if self.waiting == 1:
+                await self._queue.acquire()  # It is free, and a deadline is not cheap to set.
+            else:
+                async with at_most(self._patience, "its session's earlier calls"):
+                    await self._queue.acquire()
             try:
                 yield
             finally:
@@ -53,9 +58,10 @@ class Seat:
                 self.stop = stop
                 yield
                 return
-            async with at_most(self._patience, "another process's call"):
-                descriptor = await wait_for_lock(self.file)
-            with self._recorded(self.file, descriptor), _flagged(self.file, stop):
+            if (descriptor := try_lock(self.file)) is None:
+                async with at_most(self._patience, "another process's call"):
+                    descriptor = await wait_for_lock(self.file)
+            with self._recorded(self.file, descriptor), _flagged(self._flag, stop):
                 self.stop, self.session.record.turn = stop, secrets.token_hex(4)
                 yield
 
@@ -78,13 +84,9 @@ class Seat:
         if self.stop:
             self.stop.set()
             return True
-        if not self.file or not self.file.exists():
-            return False
-        if (descriptor := try_lock(self.file)) is not None:
-            os.close(descriptor)
-            return False
-        self.file.with_suffix(".stop").touch()
-        return True
+        if is_elsewhere := bool(self.file and self.file.exists() and is_locked(self.file)):
+            Path(self._flag).touch()
+        return is_elsewhere
 
     @contextmanager
     def _recorded(self, file: Path, descriptor: int) -> Iterator[None]:
@@ -92,14 +94,17 @@ class Seat:
         session = self.session
 
         def save() -> None:
+            self._saved = None
             with suppress(OSError):  # A full disk must not cost a call its result.
-                records.write(descriptor, session.record)
+                self._saved = records.write(descriptor, session.record)
 
         try:
-            stored = records.read(descriptor, *self.key)
-            if (stored.turn, stored.kernel) != (session.record.turn, session.record.kernel):
-                session.disconnect()  # Another process has used the kernel, or ended it.
-            session.record, session.save = stored, save
+            if (content := records.read(descriptor)) != self._saved:
+                stored = records.parse(content, *self.key)
+                if (stored.turn, stored.kernel) != (session.record.turn, session.record.kernel):
+                    session.disconnect()  # Another process has used the kernel, or ended it.
+                session.record = stored
+            session.save = save
             try:
                 yield
             finally:
@@ -112,19 +117,23 @@ class Seat:
 
 
 @contextmanager
-def _flagged(file: Path, stop: Stop) -> Iterator[None]:
+def _flagged(flag: str, stop: Stop) -> Iterator[None]:
     """Look out for the flag with which another process interrupts."""
-    flag, later = file.with_suffix(".stop"), asyncio.get_running_loop().call_later
-    flag.unlink(missing_ok=True)
+    later = asyncio.get_running_loop().call_later
     timer: asyncio.TimerHandle
+
+    def take_down() -> bool:
+        if is_up := os.access(flag, os.F_OK):
+            Path(flag).unlink(missing_ok=True)
+        return is_up
 
     def look() -> None:
         nonlocal timer
-        with suppress(FileNotFoundError):
-            flag.unlink()
+        if take_down():
             stop.set()
         timer = later(STOP_POLL_SECONDS, look)
 
+    take_down()
     timer = later(STOP_POLL_SECONDS, look)
     try:
         yield
