@@ -93,10 +93,8 @@ async def displays(_: AsyncSandbox, count: int) -> Chore:
 
 
 async def plots(box: AsyncSandbox, count: int) -> Chore:
-    await given(
-        box, "import numpy as np, matplotlib.pyplot as plt; dice = np.random.default_rng(1)"
-    )
-    draw = "plt.hist(dice.normal(size=500), label='x'); plt.title(n); plt.legend(); plt.show()"
+    await given(box, "import numpy as np, matplotlib.pyplot as plt; np.random.seed(1)")
+    draw = "plt.hist(np.random.randn(500), label='x'); plt.title(n); plt.legend(); plt.show()"
     return call("<Figure size 640x480", f"for n in range({count}): {draw}")
 
 

@@ -18,7 +18,7 @@ from cellblock.gateway import Backend
 from cellblock.kernel import prelude
 from cellblock.kernel.api import KernelGone, Unreachable
 from cellblock.kernel.connection import Connection
-from cellblock.kernel.kernel import Gateway
+from cellblock.kernel.gateway import Gateway
 from cellblock.trace import Trace
 
 

@@ -6,7 +6,8 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from cellblock.errors import CellblockError
     from cellblock.frontends.sdk.blocking import Sandbox, Session
-    from cellblock.frontends.sdk.sandbox import AsyncSandbox, AsyncSession
+    from cellblock.frontends.sdk.sandbox import AsyncSandbox
+    from cellblock.frontends.sdk.session import AsyncSession
     from cellblock.models.calls import Cell, CellState, Chunk, Display, Result
 
 __all__ = [

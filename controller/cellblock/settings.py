@@ -25,6 +25,8 @@ from pydantic import (
 
 from cellblock.errors import InvalidSetting, explain
 
+# The defaults of `mcp` and `repl`: people pause, and expect their variables to be there afterwards.
+FOR_PEOPLE: dict[str, Any] = {"idle_timeout": 3600}
 XCSH_VARIABLES = {
     "PI_PYTHON_GATEWAY_URL": "gateway_url",
     "PI_PYTHON_GATEWAY_TOKEN": "gateway_token",

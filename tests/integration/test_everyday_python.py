@@ -80,7 +80,7 @@ def late(*_):
         signal.setitimer(signal.ITIMER_REAL, 0); os.remove("ring")
         raise TimeoutError("too late")
 signal.signal(signal.SIGALRM, late); signal.setitimer(signal.ITIMER_REAL, 0.1, 0.1)"""
-    with Sandbox(**shared, rescue=False) as box:
+    with Sandbox(**shared) as box:
         box.run(code)
         (shared["workspace"] / "ring").touch()
         eventually(lambda: not (shared["workspace"] / "ring").exists())
@@ -110,3 +110,56 @@ def test_the_loop_s_signal_handlers_work_in_a_restored_kernel(box):
     box.checkpoint("listening")
     box.restore("listening")
     assert box.run("signal.raise_signal(10); await got.wait()", timeout=10).value == "True"
+
+
+RINGING = """
+import signal
+def ring(*_):
+    global armed
+    if armed:
+        armed = False
+        raise TimeoutError
+armed = False
+signal.signal(signal.SIGALRM, ring); signal.setitimer(signal.ITIMER_REAL, 0.0007, 0.0007)"""
+
+
+def test_a_signal_handler_that_raises_never_cuts_a_display_in_two(box):
+    box.run(RINGING).raise_for_status()
+    result = box.run("""
+rings = 0
+while rings < 300:
+    try:
+        armed = True
+        while armed: display({"application/x-large": "x" * 300_000}, raw=True)
+    except TimeoutError:
+        rings += 1
+rings""")
+    assert (result.status, result.value, result.notices) == ("ok", "300", [])
+
+
+def test_a_signal_handler_that_always_raises_between_cells_costs_no_checkpoint(box, shared):
+    flag = shared["workspace"] / "ringing"
+    box.run("""
+def ring(*_):
+    if os.path.exists("ringing"):
+        open("ringing", "w").write("rang")
+        raise TimeoutError
+signal.signal(signal.SIGALRM, ring); signal.setitimer(signal.ITIMER_REAL, 0.002, 0.002)""")
+    flag.touch()
+    eventually(flag.read_text)
+    for number in range(5):
+        box.checkpoint(f"c{number}")
+    flag.unlink()
+    box.restore("c4")
+    assert box.run("x").value == "1"
+
+
+def test_a_cell_finds_the_signal_handler_that_an_earlier_one_set(box):
+    box.run("signal.signal(signal.SIGUSR1, handler := lambda *_: print('rang'))")
+    result = box.run("signal.raise_signal(signal.SIGUSR1); signal.getsignal(10) is handler")
+    assert (result.stdout, result.value) == ("rang\n", "True")
+
+
+def test_asyncio_run_gets_a_hint(box):
+    result = box.run("main = asyncio.sleep(0)\ntry: asyncio.run(main)\nfinally: main.close()")
+    assert "`await main()`" in result.notices[0]

@@ -14,7 +14,7 @@ from contextlib import aclosing
 import pytest
 
 from cellblock import AsyncSandbox, Cell, Sandbox, errors
-from cellblock.frontends.sdk.blocking import Blocking
+from cellblock.frontends.sdk.bridge import Blocking
 from serving import TOKEN, serving
 from waiting import eventually
 

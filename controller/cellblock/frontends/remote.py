@@ -164,7 +164,7 @@ class Remote:
 
     def _token(self) -> str:
         """The token that a server made here is sent only to a server here."""
-        is_here = urlsplit(self._url).hostname in ("localhost", "127.0.0.1", "::1")
+        is_here = urlsplit(self._url).hostname in wire.LOOPBACK
         if self._settings.token or (is_here and (self._settings.home / token.FILE).is_file()):
             return token.server_token(self._settings)
         raise Unauthorized(

@@ -11,6 +11,7 @@ from cellblock.models.files import FileInfo, FileRef
 from cellblock.models.operations import Operation
 
 MAX_BODY_BYTES = 64 << 20
+LOOPBACK = ("localhost", "127.0.0.1", "::1")
 EVENTS = "text/event-stream"
 REQUEST_ID = r"^[A-Za-z0-9_-]{1,64}$"
 

@@ -16,7 +16,7 @@ from cellblock.errors import GatewayError
 from cellblock.gateway.environment import filtered
 from cellblock.gateway.guard import Guard
 from cellblock.kernel.api import REQUEST_SECONDS, Api
-from cellblock.kernel.kernel import Gateway
+from cellblock.kernel.gateway import Gateway
 from cellblock.settings import Settings
 from cellblock.storage import private_folder
 from cellblock.trace import Trace

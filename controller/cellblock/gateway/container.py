@@ -11,7 +11,7 @@ from cellblock.gateway.backend import in_background
 from cellblock.gateway.coordinator import Record, SharedBackend
 from cellblock.gateway.engine import engine, remove_labelled
 from cellblock.gateway.image import ensure_image, image_tag
-from cellblock.kernel.kernel import Gateway
+from cellblock.kernel.gateway import Gateway
 from cellblock.storage import locked
 from cellblock.workspace import Protected
 

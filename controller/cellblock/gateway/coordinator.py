@@ -12,7 +12,7 @@ from pathlib import Path
 from cellblock.errors import GatewayError
 from cellblock.gateway.backend import Backend
 from cellblock.kernel.api import OutOfDescriptors
-from cellblock.kernel.kernel import Gateway
+from cellblock.kernel.gateway import Gateway
 from cellblock.storage import locked, replace_file
 
 

@@ -7,7 +7,7 @@ from pathlib import Path
 from cellblock.errors import InvalidRequest, Refused
 from cellblock.gateway.backend import Backend
 from cellblock.kernel.api import Unreachable
-from cellblock.kernel.kernel import Gateway
+from cellblock.kernel.gateway import Gateway
 from cellblock.storage import private_folder
 
 RESTART_SECONDS = 15

@@ -4,14 +4,13 @@ import asyncio
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any, Self
 
 from cellblock.errors import GatewayError
 from cellblock.kernel import wire
-from cellblock.kernel.api import Api, KernelGone, OutOfDescriptors, Unreachable
 from cellblock.kernel.connection import Connection
 from cellblock.kernel.execution import UNEXPLAINED, Execution, Output
+from cellblock.kernel.gateway import Gateway
 from cellblock.kernel.stop import Stop
 from cellblock.settings import Settings
 
@@ -19,31 +18,6 @@ OnOutput = Callable[[Output], Awaitable[None]]
 
 END_OF_INPUT = "\x04"  # ipykernel turns this reply into EOFError.
 FORK_SECONDS = 60
-
-
-@dataclass
-class Gateway:
-    """A gateway that has answered."""
-
-    api: Api
-    about: dict[str, Any]  # What our own gateway says of itself; empty for a stock one.
-    outbox: Path  # Where this process finds the sessions' $ARTIFACTS folders.
-
-    @property
-    def is_ours(self) -> bool:
-        return bool(self.about)
-
-    async def state_of(self, kernel_id: str) -> str | None:
-        """Jupyter's word for it, such as `busy`; None if there is no such kernel."""
-        with suppress(KernelGone):
-            model = await self.api.request("GET", f"/api/kernels/{kernel_id}")
-            return str(model.get("execution_state"))
-        return None
-
-    async def is_busy(self) -> bool:
-        """Whether any process has a cell running here. Only a gateway that we start will say."""
-        models = await self.api.request("GET", "/api/kernels", shape=list)
-        return any(model["execution_state"] == "busy" for model in models)
 
 
 async def ignore(_: Output) -> None:
@@ -123,19 +97,9 @@ class Kernel:
             self.gateway, self.settings, await self.act("fork")
         )._connected_or_ended()
 
-    async def check_pulse(self) -> None:
-        """Close the connection to a kernel that is gone, since the gateway may not."""
-        connection = self.connection
-        try:
-            await self.gateway.api.request("GET", f"/api/kernels/{self.id}")
-        except (KernelGone, Unreachable):
-            connection.close()
-        except GatewayError:
-            pass  # A proxy's hiccup, or a lack of descriptors, is no reason to stop a cell.
-
     async def end(self) -> None:
         self.connection.close()
-        await end_kernel(self.gateway, self.id)
+        await self.gateway.end_kernel(self.id)
 
     async def _connect(self) -> None:
         self.connection = await self.gateway.api.connect(self.id, self.settings.start_timeout)
@@ -144,7 +108,7 @@ class Kernel:
         try:
             await self._connect()
         except GatewayError:
-            await end_kernel(self.gateway, self.id)
+            await self.gateway.end_kernel(self.id)
             raise
         return self
 
@@ -223,15 +187,3 @@ class Kernel:
         except GatewayError:
             return False
         return True
-
-
-async def end_kernel(gateway: Gateway, kernel_id: str) -> None:
-    """If this fails, the kernel's lease or its gateway's end will see to it."""
-    for pause in (0.05, 0.2, 0.5, 2, 0):
-        try:
-            await gateway.api.request("DELETE", f"/api/kernels/{kernel_id}")
-            return
-        except (KernelGone, Unreachable, OutOfDescriptors):
-            return
-        except GatewayError:  # A stock gateway answers 500 while it is restarting a dead kernel.
-            await asyncio.sleep(pause)

@@ -14,7 +14,7 @@ from cellblock.settings import Settings
 
 # Past either size, a cell's output is its tail and a pointer to an artifact.
 MAX_CELL_BYTES = 8 << 20
-MAX_NOTEBOOK_BYTES = 64 << 20
+MAX_RUN_BYTES = 64 << 20
 
 
 @dataclass
@@ -63,7 +63,7 @@ class Recorder:
         self.notices: list[str] = []
         self._store, self._settings = store, settings
         self._displays: dict[str, list[Shown]] = {}
-        self._room = MAX_NOTEBOOK_BYTES
+        self._room = MAX_RUN_BYTES
         self._sink: Sink | None = None
 
     @property

@@ -21,7 +21,12 @@ from cellblock.notebook.store import NotebookStore
 from cellblock.notebook.view import encodable
 from cellblock.output.feed import Feed
 from cellblock.output.store import Store
-from cellblock.sessions.call import MAX_ARTIFACTS_LISTED, describe_error, outcome_notices, status_of
+from cellblock.sessions.outcome import (
+    MAX_ARTIFACTS_LISTED,
+    describe_error,
+    outcome_notices,
+    status_of,
+)
 from cellblock.sessions.session import Session
 from cellblock.settings import Settings
 

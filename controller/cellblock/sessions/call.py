@@ -1,19 +1,17 @@
 """One call: its cells in order, under one deadline, and the result that tells what happened."""
 
-import re
 import time
 from collections.abc import Awaitable, Callable
 from contextlib import nullcontext
 
 from cellblock.kernel import prelude
-from cellblock.kernel.execution import Execution, Output, Raised
+from cellblock.kernel.execution import Execution, Output
 from cellblock.kernel.kernel import OnOutput
 from cellblock.kernel.stop import Stop
 from cellblock.models.artifacts import Artifact
 from cellblock.models.calls import (
     BashRequest,
     Cell,
-    CellError,
     CellResult,
     CellState,
     ExecuteRequest,
@@ -23,16 +21,21 @@ from cellblock.models.calls import (
 )
 from cellblock.output.feed import Feed
 from cellblock.output.sanitiser import sanitise
-from cellblock.output.sink import Sink, bounded, traceback_text
+from cellblock.output.sink import Sink
 from cellblock.output.store import Store
+from cellblock.sessions.outcome import (
+    MAX_ARTIFACTS_LISTED,
+    describe_error,
+    outcome_notices,
+    status_of,
+    stopped_status,
+)
 from cellblock.sessions.session import Session
 from cellblock.settings import Settings
 
 RunCell = Callable[[int, Stop, OnOutput], Awaitable[Execution]]
 
-MAX_ARTIFACTS_LISTED = 100
 MAX_FILES_NAMED = 10
-STDIN_NOTICE = "The code asked for input, which nobody can give. Pass the data in the code."
 
 
 class Call:
@@ -81,7 +84,7 @@ class Call:
             with self.stop.after(self.seconds), relaxing:
                 for cell in self._cells:
                     if self._status == "ok" and self.stop.reason:
-                        self._status = _stopped(self.stop)
+                        self._status = stopped_status(self.stop)
                     if self._status == "ok":
                         await self._run_cell(cell, run_cell)
                     else:
@@ -160,65 +163,3 @@ class Call:
         if skipped:
             notice += f" The {skipped} after it did not run."
         return notice
-
-
-def status_of(execution: Execution, stop: Stop) -> Status:
-    if execution.was_stopped or stop.reason == "overflow":
-        return _stopped(stop)
-    if execution.death or execution.disconnected:
-        return "died"
-    return "error" if execution.error or execution.stdin_requested else "ok"
-
-
-def describe_error(
-    status: Status, execution: Execution, cell: int, settings: Settings
-) -> CellError | None:
-    if status != "error":
-        return None
-    error = execution.error or Raised("EOFError", STDIN_NOTICE, [])
-    return CellError(
-        name=sanitise(error.name[:200]),
-        value=bounded(error.value, settings.max_output_bytes),
-        traceback=bounded(traceback_text(error), settings.max_output_bytes),
-        cell=cell,
-    )
-
-
-def outcome_notices(
-    status: Status, execution: Execution, stop: Stop, seconds: float, settings: Settings
-) -> list[str]:
-    notices = []
-    if status == "timeout":
-        notices.append(f"Command timed out after {seconds:g} seconds")
-    elif stop.reason == "overflow":
-        notices.append(
-            f"The cell was stopped: its output passed {settings.max_artifact_bytes} bytes "
-            "(the `max_artifact_bytes` setting)."
-        )
-    elif status == "cancelled":
-        notices.append("The call was cancelled.")
-    if execution.stdin_requested:
-        notices.append(STDIN_NOTICE)
-    if status == "error" and execution.error and (hint := _hint(execution.error, settings)):
-        notices.append(hint)
-    return notices
-
-
-def _stopped(stop: Stop) -> Status:
-    return "timeout" if stop.reason == "timeout" else "cancelled"
-
-
-def _hint(error: Raised, settings: Settings) -> str | None:
-    if error.name == "ModuleNotFoundError":
-        if settings.backend == "local":
-            return "To add a package, run `%pip install NAME`."
-        by_pip = "run `%pip install NAME`, or " if settings.allow_hosts else ""
-        return (
-            f"To add a package to the sandbox, {by_pip}have its owner list it in the `packages` "
-            "setting (CELLBLOCK_PACKAGES=NAME)."
-        )
-    if error.name == "PermissionError" and re.search(r"'/tmp[/']", error.value[:500]):
-        return (
-            "Each session has a temporary folder of its own. Use `tempfile` or $TMPDIR, not /tmp."
-        )
-    return None

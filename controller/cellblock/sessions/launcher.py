@@ -14,7 +14,8 @@ from cellblock.gateway import Backend
 from cellblock.kernel import prelude
 from cellblock.kernel.api import KernelGone, OutOfDescriptors
 from cellblock.kernel.execution import Execution, Output, Shown
-from cellblock.kernel.kernel import Gateway, Kernel, end_kernel
+from cellblock.kernel.gateway import Gateway
+from cellblock.kernel.kernel import Kernel
 from cellblock.kernel.stop import Stop, to_the_end
 from cellblock.output.sanitiser import sanitise
 from cellblock.sessions.modules import Module, find_modules
@@ -82,7 +83,7 @@ class Launcher:
         with suppress(GatewayError):
             gateway = kernel.gateway if kernel else await self.backend.health()
         if gateway and record.kernel and record.gateway == self.backend.key:
-            await end_kernel(gateway, record.kernel)
+            await gateway.end_kernel(record.kernel)
             if not gateway.is_ours:
                 shutil.rmtree(gateway.outbox / record.outbox, ignore_errors=True)
                 (gateway.outbox / f"{record.outbox}.json").unlink(missing_ok=True)

@@ -8,7 +8,7 @@ from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from typing import TypeVar
 
 from cellblock.errors import CellblockError, InvalidRequest
-from cellblock.kernel.api import OutOfDescriptors
+from cellblock.kernel.api import OutOfDescriptors, Unreachable
 from cellblock.kernel.kernel import Kernel
 from cellblock.kernel.stop import Stop, to_the_end
 from cellblock.sessions.launcher import Launcher, require_descriptors
@@ -114,8 +114,16 @@ class Pool:
             await self._seat(record.name, record.cwd).if_idle(end)
 
     async def heartbeat(self) -> None:
-        kernels = [seat.session.kernel for seat in self._admitted]
-        await asyncio.gather(*(kernel.check_pulse() for kernel in kernels if kernel))
+        """Close the connection to each kernel that is gone, since its gateway may not."""
+        kernels = [kernel for seat in self._admitted if (kernel := seat.session.kernel)]
+        for gateway in {kernel.gateway for kernel in kernels}:
+            watched = {each.id: each.connection for each in kernels if each.gateway is gateway}
+            alive: dict[str, str] = {}
+            # Any other error, such as a proxy's hiccup, is no reason to stop a cell.
+            with suppress(Unreachable):
+                alive = await gateway.states(watched)
+            for kernel_id in watched.keys() - alive.keys():
+                watched[kernel_id].close()
 
     async def sweep(self) -> None:
         """End sessions that have been idle for too long, and see to those that have died."""
@@ -232,7 +240,7 @@ class Pool:
         elif kernel and kernel.connection.is_closed:
             # A gateway that does not answer may be back, with this kernel, by the next call.
             gateway = await self._backend.health()
-            if gateway and not await gateway.state_of(kernel.id):
+            if gateway and kernel.id not in await gateway.states([kernel.id]):
                 await session.end(GATEWAY_GONE)
 
     def _tidy(self, seat: Seat) -> None:
@@ -254,4 +262,4 @@ class Pool:
         if any(r.running and r.gateway == self._backend.key for r in self.records()):
             return False
         gateway = await self._backend.health()
-        return not (gateway and await gateway.is_busy())
+        return not (gateway and "busy" in (await gateway.all_states()).values())

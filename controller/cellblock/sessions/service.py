@@ -14,6 +14,7 @@ from cellblock.kernel.stop import Stop, to_the_end
 from cellblock.models.artifacts import Artifact
 from cellblock.models.base import Done
 from cellblock.models.calls import BashRequest, Result, State
+from cellblock.models.notebooks import NotebookRan
 from cellblock.models.sessions import CheckpointRequest, SessionInfo, SessionList, SessionRef
 from cellblock.output.sanitiser import sanitise
 from cellblock.output.store import Store
@@ -25,7 +26,7 @@ from cellblock.sessions.pool import Pool
 from cellblock.sessions.session import GATEWAY_GONE, Session
 
 Outcome_co = TypeVar("Outcome_co", covariant=True)
-T = TypeVar("T")
+T = TypeVar("T", bound=Result | NotebookRan)
 Change = Callable[[Pool, Session, str], Awaitable[None]]
 
 
@@ -67,10 +68,8 @@ class Sessions:
         async def work(session: Session) -> T:
             kernel = await self._pool.prepare(session, env, reset)
             record, gateway = session.record, kernel.gateway
-            folder, label = outbox_of(kernel, record), {"session": record.name, "cwd": cwd}
-            self._audit.require(
-                "call", **label, contained=gateway.is_ours, code=code, env_names=list(record.env)
-            )
+            folder = outbox_of(kernel, record)
+            note_result = self._audit_call(record.name, cwd, code, record.env, gateway.is_ours)
             record.calls += 1
             files: list[Artifact] = []
             notices: list[str] = []
@@ -88,10 +87,7 @@ class Sessions:
                 if session.kernel:
                     await collect()
                 notices += map(sanitise, findings(self.backend, self._audit, record.name))
-            state = record.state
-            result = job.result(state, [*record.notices, *notices], files)
-            self._audit.note("result", **label, status=getattr(result, "status", None), state=state)
-            return result
+            return note_result(job.result(record.state, [*record.notices, *notices], files))
 
         return await self._pool.serve(name, cwd, work, job.stop, job.seconds, tells_news=True)
 
@@ -100,25 +96,23 @@ class Sessions:
         folder = self.backend.workspace.folder(request.cwd)
         cwd = self.backend.workspace.root / folder
         env = self.backend.environment(folder) | (request.env or {})
-        self._audit.require("call", session=request.session, contained=False, code=call.code)
+        note_result = self._audit_call(request.session, folder, call.code, request.env or {}, False)
         self._on_host[call.stop] = request.session
         try:
             running = call.run_with(lambda _, *rest: run_on_host(request.command, cwd, env, *rest))
             await to_the_end(running, call.stop)
         finally:
             del self._on_host[call.stop]
-        result = call.result("kept", [f"Only bash is available: {why}"], [])
-        self._audit.note("result", session=request.session, status=result.status)
-        return result
+        return note_result(call.result("kept", [f"Only bash is available: {why}"], []))
 
     async def live(self) -> SessionList:
         """The sessions whose kernels the gateway has. This starts nothing."""
         known = [r for r in self._pool.records() if r.gateway == self.backend.key]
         if not known or not (gateway := await self.backend.health()):
             return SessionList(sessions=[])
-        states = await asyncio.gather(*(gateway.state_of(str(r.kernel)) for r in known))
+        states = await gateway.states([str(record.kernel) for record in known])
         # A controller that was killed has left its record saying that it runs.
-        found = [(r, r.running and s != "idle") for r, s in zip(known, states, strict=True) if s]
+        found = [(r, r.running and states[r.kernel] != "idle") for r in known if r.kernel in states]
         infos = [
             SessionInfo(
                 name=record.name,
@@ -174,6 +168,19 @@ class Sessions:
             chore.cancel()
         await asyncio.wait(self._chores)
         await self._pool.close()
+
+    def _audit_call(
+        self, session: str | None, cwd: str, code: list[str], env: dict[str, str], contained: bool
+    ) -> Callable[[T], T]:
+        """Returns what records the call's result, and passes it on."""
+        where = {"session": session, "cwd": cwd}
+        self._audit.require("call", **where, contained=contained, code=code, env_names=list(env))
+
+        def note_result(result: T) -> T:
+            self._audit.note("result", **where, status=result.status, state=result.state)
+            return result
+
+        return note_result
 
     async def _change(self, request: CheckpointRequest, event: str, change: Change) -> str:
         """Returns what the next result will say of lost state, since that bears on this too."""

@@ -1,11 +1,12 @@
 """Packets on a Unix socket. A packet is a list of byte strings, and may carry descriptors."""
 
 import array
+import itertools
 import select
 import socket
 import struct
 from collections.abc import Sequence
-from itertools import accumulate, pairwise
+from datetime import UTC, datetime
 from typing import Any
 
 import orjson
@@ -14,11 +15,24 @@ MAX_PACKET = 128 << 20
 MAX_PARTS = 64
 
 _HEAD = struct.Struct("<II")  # The bytes that follow, and the number of parts.
+_numbers = itertools.count()
 
 
 def pack(parts: Sequence[bytes]) -> bytes:
     sizes = struct.pack(f"<{len(parts)}I", *map(len, parts))
     return b"".join([_HEAD.pack(len(sizes) + sum(map(len, parts)), len(parts)), sizes, *parts])
+
+
+def header(kind: str, sender: str) -> dict[str, Any]:
+    """Of a Jupyter message, whose four parts are what most packets carry."""
+    return {
+        "msg_id": f"{sender}_{next(_numbers)}",
+        "msg_type": kind,
+        "username": "sandbox",
+        "session": sender,
+        "date": datetime.now(UTC),
+        "version": "5.3",
+    }
 
 
 def start_mark(marker: bytes) -> bytes:
@@ -86,7 +100,7 @@ class Channel:
             return None
         sizes = struct.unpack_from(f"<{count}I", self._buffer, _HEAD.size)
         with memoryview(self._buffer) as view:
-            borders = accumulate(sizes, initial=_HEAD.size + 4 * count)
-            parts = [bytes(view[start:end]) for start, end in pairwise(borders)]
+            borders = itertools.accumulate(sizes, initial=_HEAD.size + 4 * count)
+            parts = [bytes(view[start:end]) for start, end in itertools.pairwise(borders)]
         del self._buffer[: _HEAD.size + size]
         return parts

@@ -1,23 +1,18 @@
 """Makes a call and shows it: live in a terminal, as plain streams, or as JSON."""
 
 import asyncio
-import hashlib
 import os
 import re
-import time
-from contextlib import suppress
-from pathlib import Path
 from typing import Any
 
 from cellblock.errors import InvalidRequest
 from cellblock.frontends.cli import streams
+from cellblock.frontends.cli.album import Album
 from cellblock.frontends.cli.client import Client, show
 from cellblock.frontends.cli.options import given
 from cellblock.frontends.cli.streams import STDERR, STDOUT
-from cellblock.models.calls import MAX_CODE_CHARS, Chunk, Image, Progress, Result
+from cellblock.models.calls import MAX_CODE_CHARS, Chunk, Progress, Result
 from cellblock.models.operations import BASH, EXECUTE, Operation
-from cellblock.settings import Settings
-from cellblock.storage import private_folder, replace_file
 
 RUN_LINES = 10
 
@@ -107,35 +102,3 @@ def notices(result: Result, *, is_kept: bool) -> list[str]:
     texts = [re.sub(tail, r"The output has \1 lines (\2 bytes)", text) for text in result.notices]
     of_later_calls = r" Earlier state is kept[^.]*\.| There was no rescue copy.*"
     return texts if is_kept else [re.sub(of_later_calls, "", text) for text in texts]
-
-
-class Album:
-    """Where images are saved. Each is named for its content, so none replaces another."""
-
-    def __init__(self, settings: Settings, folder: str | None) -> None:
-        self._settings, self._is_ours = settings, folder is None
-        self._folder = settings.home / "images" if folder is None else Path(folder)
-        try:
-            if folder is not None:
-                self._folder.mkdir(parents=True, exist_ok=True)
-        except OSError as error:
-            raise InvalidRequest(f"Cannot save images in {folder}: {error.strerror}.") from None
-
-    def save(self, image: Image) -> str:
-        """Says where the image is, or why it is not."""
-        name = f"{hashlib.sha256(image.data).hexdigest()[:12]}.{image.mime.removeprefix('image/')}"
-        try:
-            if self._is_ours:
-                private_folder(self._settings.home)
-                self._prune(private_folder(self._folder))
-            replace_file(self._folder / name, image.data, 0o644)
-        except OSError as error:
-            return f"An image could not be saved in {self._folder}: {error.strerror}."
-        return f"Image saved as {self._folder / name}"
-
-    def _prune(self, folder: Path) -> None:
-        oldest = time.time() - self._settings.artifact_days * 86400
-        for path in folder.iterdir():
-            with suppress(OSError):
-                if path.stat().st_mtime < oldest:
-                    path.unlink()

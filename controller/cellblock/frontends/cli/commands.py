@@ -89,10 +89,11 @@ def repl(
     if not (os.isatty(streams.STDIN) and os.isatty(streams.STDOUT)):
         raise InvalidRequest("The REPL needs a terminal. For a pipe, use `cellblock run -`.")
     from cellblock.frontends.cli.client import Client
-    from cellblock.frontends.cli.repl import DEFAULTS, converse
+    from cellblock.frontends.cli.repl import converse
+    from cellblock.settings import FOR_PEOPLE
 
     where = {"cwd": cwd, "env": variables(env), "timeout": timeout}
-    client = Client(given.settings(DEFAULTS))
+    client = Client(given.settings(FOR_PEOPLE))
     client.drive(converse(client, session, expand, images, **where))
     return Exit.CANCELLED if client.is_told_to_end else Exit.OK
 
@@ -116,9 +117,10 @@ def mcp(
     ] = False,
 ) -> None:
     """Serve MCP on standard input and output."""
-    from cellblock.frontends.mcp import DEFAULTS, client_config, serve_stdio
+    from cellblock.frontends.mcp import client_config, serve_stdio
+    from cellblock.settings import FOR_PEOPLE
 
-    settings = given.settings(DEFAULTS)
+    settings = given.settings(FOR_PEOPLE)
     if print_config:
         streams.out(json.dumps(client_config(settings), indent=2))
     else:

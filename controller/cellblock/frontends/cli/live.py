@@ -14,7 +14,8 @@ from rich.segment import Segment, SegmentLines
 from rich.text import Text
 
 from cellblock.frontends.cli import streams, terminal
-from cellblock.frontends.cli.calls import Album, notices
+from cellblock.frontends.cli.album import Album
+from cellblock.frontends.cli.calls import notices
 from cellblock.frontends.cli.terminal import MAX_LINE_CHARS, clipped, left_out, literal
 from cellblock.models.calls import CellState, Chunk, Display, Progress, Result
 

@@ -18,7 +18,7 @@ from pygments.lexers.python import PythonLexer
 
 from cellblock.errors import CellblockError, StorageError
 from cellblock.frontends.cli import streams, terminal
-from cellblock.frontends.cli.calls import Album
+from cellblock.frontends.cli.album import Album
 from cellblock.frontends.cli.client import Client
 from cellblock.frontends.cli.live import Block, CallView
 from cellblock.models.calls import ExecuteRequest
@@ -26,7 +26,6 @@ from cellblock.models.operations import EXECUTE
 from cellblock.settings import Settings
 from cellblock.storage import private_folder
 
-DEFAULTS = {"idle_timeout": 3600}  # People pause.
 REPL_LINES = 20
 INDENT = "    "
 GREETING = "Python in the sandbox. Alt-Enter adds a line, Ctrl-C interrupts, Ctrl-D leaves."

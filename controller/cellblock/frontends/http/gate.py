@@ -15,7 +15,6 @@ from cellblock.errors import CellblockError, Refused, TooLarge, Unauthorized
 from cellblock.frontends import wire
 from cellblock.frontends.http.metrics import Metrics
 
-LOOPBACK = ("localhost", "127.0.0.1", "::1")
 # Else a client with no token could push the record of what ran out of the rotated log.
 STRANGERS_LOGGED_A_MINUTE = 600
 
@@ -25,7 +24,7 @@ class Gate:
         self, app: ASGIApp, token: str, hosts: list[str], log: audit.AuditLog, metrics: Metrics
     ) -> None:
         self._app, self._token, self._log, self._metrics = app, token.encode(), log, metrics
-        self._hosts = {*LOOPBACK, *(_hostname(host) or host for host in hosts)}
+        self._hosts = {*wire.LOOPBACK, *(_hostname(host) or host for host in hosts)}
         self._minute = self._strangers = self._unlogged = 0
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:

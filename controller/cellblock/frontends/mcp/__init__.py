@@ -14,9 +14,6 @@ if TYPE_CHECKING:
 
     from cellblock.frontends.transport import Transport
 
-# People pause in a conversation, and expect their variables to be there afterwards.
-DEFAULTS: dict[str, Any] = {"idle_timeout": 3600}
-
 
 def serve_stdio(settings: Settings) -> None:
     """Serve one client, until it closes standard input."""

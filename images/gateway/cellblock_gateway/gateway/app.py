@@ -78,16 +78,16 @@ class ActionHandler(APIHandler):
         try:
             if action == "kill":
                 await kernel.process.kill()
+            elif action == "restart":
+                await kernels.restart_kernel(kernel_id)
+            elif action == "fork":
+                kernel = kernels.find(await kernels.fork_kernel(kernel))
             else:
                 async with kernel.changing:
                     if action == "restore":
                         label = await kernel.restore(name)
-                    elif action == "restart":
-                        await kernel.restart()
-                    elif action == "checkpoint":
-                        await kernel.checkpoint(str(name))
                     else:
-                        kernel = kernels.find(await kernels.fork_kernel(kernel))
+                        await kernel.checkpoint(str(name))
         except ForkRefused as refusal:
             self.set_status(409)
             await self.finish({"message": str(refusal)})

@@ -33,14 +33,15 @@ class Kernels(MappingKernelManager):
 
     async def fork_kernel(self, origin: Kernel) -> str:
         name = ""  # No client can give a checkpoint this name.
-        await origin.checkpoint(name)
-        try:
-            checkpoint = await origin.checkpoints.find(name)
-            kernel_id = await self._add(origin.family, checkpoint.fork.link, is_new_session=True)
-            self.find(kernel_id).inherit_from(origin)
-            return kernel_id
-        finally:
-            origin.checkpoints.drop(name)
+        async with origin.changing:
+            await origin.checkpoint(name)
+            try:
+                copy = (await origin.checkpoints.find(name)).fork
+                kernel_id = await self._add(origin.family, copy.link, is_new_session=True)
+            finally:
+                origin.checkpoints.drop(name)
+        self.find(kernel_id).inherit_from(origin)
+        return kernel_id
 
     async def shutdown_kernel(self, kernel_id: str, **_: Any) -> None:  # type: ignore[override]
         kernel = self.find(kernel_id)

@@ -9,86 +9,29 @@ time that it is read, so a quick cell wakes the gateway and the client once each
 """
 
 import asyncio
-import codecs
-import fcntl
-import itertools
 import os
 import secrets
 from collections import deque
 from collections.abc import Awaitable, Callable
-from contextlib import suppress
-from datetime import UTC, datetime
 from typing import Any
 
 import orjson
 
-from cellblock_gateway.channel import start_mark
+from cellblock_gateway.channel import header
 from cellblock_gateway.gateway.forks import Fork
 from cellblock_gateway.gateway.link import settle
+from cellblock_gateway.gateway.pipe import PIPE_SIZE, Pipe
 
 Message = tuple[str, list[bytes]]  # A channel; and header, parent, metadata and content.
 
-PIPE_SIZE = 1 << 19
 # Printing goes much faster when each line does not wake the gateway.
 GATHER_SECONDS = 0.002
 CHANNELS = {b"shell": "shell", b"stdin": "stdin", b"iopub": "iopub", b"idle": "iopub"}
 
-# No pipe holds more than this, so one read empties it and never cuts a marker in two.
-_scratch = memoryview(bytearray(1 << 20))
-_published = itertools.count()
-
 
 def publication(kind: str, content: Any, parent: bytes = b"{}", metadata: Any = None) -> Message:
-    header = {
-        "msg_id": f"gateway_{next(_published)}",
-        "msg_type": kind,
-        "username": "gateway",
-        "session": "gateway",
-        "date": datetime.now(UTC),
-        "version": "5.3",
-    }
-    return "iopub", [
-        orjson.dumps(header),
-        parent,
-        orjson.dumps(metadata or {}),
-        orjson.dumps(content),
-    ]
-
-
-class Pipe:
-    def __init__(self, name: str, marker: bytes) -> None:
-        self.name = name
-        self.descriptor, self.write_end = os.pipe()
-        os.set_blocking(self.descriptor, False)
-        with suppress(PermissionError):  # Past the user's quota, the usual 64 KiB will do.
-            fcntl.fcntl(self.descriptor, fcntl.F_SETPIPE_SZ, PIPE_SIZE >> 3 * (name == "stderr"))
-        self.at_marker = self.at_end = self.saw_a_start = False
-        self._marker, self._start_mark = marker, start_mark(marker)
-        self._rest = b""
-        self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
-
-    def take(self) -> str:
-        """The text that has come, up to the next marker."""
-        if self.at_marker:
-            return ""
-        data = self._rest
-        if self._marker not in data:
-            with suppress(BlockingIOError):
-                size = os.readv(self.descriptor, [_scratch])
-                self.at_end = not size
-                data += _scratch[:size]
-        self._rest = b""
-        # Looking for one byte is many times faster, and text never holds this one.
-        if self._marker[0] in data:
-            data, marker, self._rest = data.partition(self._marker)
-            self.at_marker = bool(marker)
-            if self._start_mark in data:
-                data, self.saw_a_start = data.replace(self._start_mark, b""), True
-        return self._decoder.decode(data, self.at_end)
-
-    def finish(self) -> str:
-        """Give up on a character that the cell left incomplete."""
-        return self._decoder.decode(b"", True)
+    own, details, body = map(orjson.dumps, (header(kind, "gateway"), metadata or {}, content))
+    return "iopub", [own, parent, details, body]
 
 
 class Relay:
@@ -159,10 +102,10 @@ class Relay:
         if not (stdout.saw_a_start and self.unanswered):
             return []
         stdout.saw_a_start = False
-        header, _, _, content = self.unanswered[0]
+        request, _, _, content = self.unanswered[0]
         return [
-            publication("status", {"execution_state": "busy"}, header),
-            publication("execute_input", orjson.Fragment(content), header),
+            publication("status", {"execution_state": "busy"}, request),
+            publication("execute_input", orjson.Fragment(content), request),
         ]
 
     def _printed(self, read: Callable[[Pipe], str]) -> list[Message]:

@@ -1,6 +1,5 @@
 """Carries a kernel's Jupyter messages to the gateway, in order with what it has printed."""
 
-import itertools
 import json
 import os
 import re
@@ -8,14 +7,13 @@ import sys
 import threading
 import uuid
 from contextlib import suppress
-from datetime import UTC, datetime
 from typing import Any
 
 import orjson
 from jupyter_client.jsonutil import json_default
 from jupyter_client.session import Session
 
-from cellblock_gateway.channel import MAX_PACKET, Channel, start_mark
+from cellblock_gateway.channel import MAX_PACKET, Channel, header, start_mark
 from cellblock_gateway.kernel.signals import Signals
 
 _SURROGATE = re.compile("[\ud800-\udfff]")
@@ -31,7 +29,7 @@ class Messenger(Session):
         self.marker = marker
         self.pipes = (os.dup(1), os.dup(2))  # Code may redirect 1 and 2.
         self.owner = os.getpid()
-        self._id, self._numbers = uuid.uuid4().hex, itertools.count()
+        self._id = uuid.uuid4().hex
         self._lock = threading.RLock()
         self._held: list[bytes] = []
 
@@ -44,11 +42,11 @@ class Messenger(Session):
         return [], msg_list
 
     def deserialize(self, msg_list: Any, content: bool = True, copy: bool = True) -> dict[str, Any]:
-        header, parent, metadata, body = map(orjson.loads, msg_list)
+        own, parent, metadata, body = map(orjson.loads, msg_list)
         return {
-            "header": header,
-            "msg_id": header["msg_id"],
-            "msg_type": header["msg_type"],
+            "header": own,
+            "msg_id": own["msg_id"],
+            "msg_type": own["msg_type"],
             "parent_header": parent,
             "metadata": metadata,
             "content": body,
@@ -62,17 +60,10 @@ class Messenger(Session):
         parent: dict[str, Any] | None = None,
         metadata: dict[str, Any] | None = None,
     ) -> dict[str, Any]:
-        header = {
-            "msg_id": f"{self._id}_{next(self._numbers)}",
-            "msg_type": msg_type,
-            "username": "sandbox",
-            "session": self._id,
-            "date": datetime.now(UTC),
-            "version": "5.3",
-        }
+        own = header(msg_type, self._id)
         return {
-            "header": header,
-            "msg_id": header["msg_id"],
+            "header": own,
+            "msg_id": own["msg_id"],
             "msg_type": msg_type,
             "parent_header": parent.get("header", parent) if parent else {},
             "metadata": metadata or {},

@@ -1,0 +1,15 @@
+"""What the SDK takes from its caller, on the way into a request."""
+
+import os
+from collections.abc import Sequence
+from typing import Any
+
+from cellblock.models.calls import Cell
+
+Cells = str | Cell | Sequence[str | Cell]
+AnyPath = str | os.PathLike[str]
+
+
+def as_text(path: AnyPath | None) -> Any:
+    """Anything that is no path is left for the request's model to refuse."""
+    return os.fspath(path) if isinstance(path, os.PathLike) else path

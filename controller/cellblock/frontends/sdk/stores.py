@@ -1,0 +1,180 @@
+"""A sandbox's `artifacts`, `files` and `notebooks`."""
+
+import io
+import secrets
+from collections.abc import AsyncGenerator, AsyncIterator
+from contextlib import aclosing, suppress
+from pathlib import Path
+from typing import Any, BinaryIO
+
+from cellblock.errors import InvalidRequest, StorageError
+from cellblock.frontends.sdk.arguments import AnyPath, as_text
+from cellblock.frontends.transport import Transport
+from cellblock.models import operations as ops
+from cellblock.models.artifacts import Artifact, ArtifactPage, ArtifactRead, ArtifactRef
+from cellblock.models.base import Nothing
+from cellblock.models.files import FileInfo, FileRef
+from cellblock.models.notebooks import (
+    Action,
+    CellType,
+    NotebookCreate,
+    NotebookEdit,
+    NotebookEdited,
+    NotebookRan,
+    NotebookRead,
+    NotebookRun,
+    NotebookView,
+)
+
+BLOCK = 1 << 20
+
+
+class AsyncArtifacts:
+    def __init__(self, transport: Transport) -> None:
+        self._transport = transport
+
+    async def read(
+        self,
+        id: str,
+        offset: int = 1,
+        limit: int = 200,
+        *,
+        column: int = 1,
+        search: str | None = None,
+    ) -> str:
+        """Lines as text, at most a result's worth. `page` also tells where to go on."""
+        return (await self.page(id, offset, limit, column=column, search=search)).text
+
+    async def page(
+        self,
+        id: str,
+        offset: int = 1,
+        limit: int = 200,
+        *,
+        column: int = 1,
+        search: str | None = None,
+    ) -> ArtifactPage:
+        request = ArtifactRead.of(id=id, offset=offset, limit=limit, column=column, search=search)
+        return await self._transport.perform(ops.READ_ARTIFACT, request)
+
+    async def download(self, id: str, path: AnyPath) -> Path:
+        return await _save(self._transport.download(ArtifactRef.of(id=id)), Path(path))
+
+    async def delete(self, id: str) -> None:
+        await self._transport.perform(ops.DELETE_ARTIFACT, ArtifactRef.of(id=id))
+
+    async def list(self) -> list[Artifact]:
+        return (await self._transport.perform(ops.LIST_ARTIFACTS, Nothing())).artifacts
+
+
+class AsyncFiles:
+    """Paths are relative to the workspace."""
+
+    def __init__(self, transport: Transport) -> None:
+        self._transport = transport
+
+    async def put(self, path: AnyPath, content: bytes | str | BinaryIO) -> FileInfo:
+        try:
+            data = content.encode() if isinstance(content, str) else content
+        except UnicodeEncodeError as error:
+            raise InvalidRequest(f"content: {error}") from None
+        if isinstance(data, bytearray | memoryview):
+            data = bytes(data)
+        if not isinstance(data, bytes) and (
+            isinstance(data, io.TextIOBase) or not hasattr(data, "read")
+        ):
+            raise InvalidRequest("content: should be bytes, text, or a file opened with 'rb'")
+
+        async def blocks() -> AsyncIterator[bytes]:
+            if isinstance(data, bytes):
+                for start in range(0, len(data), BLOCK):
+                    yield data[start : start + BLOCK]
+            else:
+                while block := data.read(BLOCK):
+                    yield block
+
+        size = len(data) if isinstance(data, bytes) else 0
+        return await self._transport.upload(FileRef.of(path=as_text(path)), blocks(), size)
+
+    async def get(self, path: AnyPath) -> bytes:
+        return b"".join(
+            [block async for block in self._transport.download(FileRef.of(path=as_text(path)))]
+        )
+
+    async def download(self, path: AnyPath, to: AnyPath) -> Path:
+        return await _save(self._transport.download(FileRef.of(path=as_text(path))), Path(to))
+
+    async def list(self, path: AnyPath = ".") -> list[FileInfo]:
+        return (await self._transport.perform(ops.LIST_FILES, FileRef.of(path=as_text(path)))).files
+
+
+class AsyncNotebooks:
+    def __init__(self, transport: Transport) -> None:
+        self._transport = transport
+
+    async def edit(
+        self,
+        path: AnyPath,
+        action: Action = "edit",
+        *,
+        cell_index: int | None = None,
+        cell_id: str | None = None,
+        content: str | None = None,
+        cell_type: CellType | None = None,
+        if_revision: str | None = None,
+        cwd: AnyPath | None = None,
+    ) -> NotebookEdited:
+        return await self._transport.perform(
+            ops.EDIT_NOTEBOOK, NotebookEdit.of(**_fields(locals()))
+        )
+
+    async def read(
+        self,
+        path: AnyPath,
+        *,
+        cell_index: int | None = None,
+        cell_id: str | None = None,
+        count: int | None = None,
+        outline: bool | None = None,
+        cwd: AnyPath | None = None,
+    ) -> NotebookView:
+        return await self._transport.perform(
+            ops.READ_NOTEBOOK, NotebookRead.of(**_fields(locals()))
+        )
+
+    async def create(self, path: AnyPath, *, cwd: AnyPath | None = None) -> NotebookView:
+        return await self._transport.perform(
+            ops.CREATE_NOTEBOOK, NotebookCreate.of(**_fields(locals()))
+        )
+
+    async def run(
+        self,
+        path: AnyPath,
+        *,
+        output: AnyPath | None = None,
+        session: str | None = None,
+        timeout: float | None = None,
+        env: dict[str, str] | None = None,
+        cwd: AnyPath | None = None,
+    ) -> NotebookRan:
+        return await self._transport.perform(ops.RUN_NOTEBOOK, NotebookRun.of(**_fields(locals())))
+
+
+def _fields(arguments: dict[str, Any]) -> dict[str, Any]:
+    return {name: as_text(value) for name, value in arguments.items() if name != "self"}
+
+
+async def _save(blocks: AsyncGenerator[bytes, None], path: Path) -> Path:
+    """Whatever is at `path` stays until all of the download has come."""
+    draft = path.parent / f".cellblock-{secrets.token_hex(8)}.tmp"
+    try:
+        async with aclosing(blocks):
+            with draft.open("wb") as file:
+                async for block in blocks:
+                    file.write(block)
+        return draft.replace(path)
+    except OSError as error:
+        raise StorageError(f"Cannot write {path}: {error.strerror}.") from None
+    finally:
+        with suppress(OSError):
+            draft.unlink()
