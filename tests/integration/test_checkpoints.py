@@ -281,3 +281,14 @@ def test_bad_requests_get_clear_errors_and_leave_the_session_alone(shared):
                 attempt(argument)
         result = box.run("x")
         assert (result.value, result.state, result.notices) == ("1", "kept", [])
+
+
+def test_a_checkpoint_can_follow_a_restore_at_once(shared):
+    with Sandbox(**shared, max_checkpoints=40) as box:
+        # Small pages make the process that forked the new kernel slow to exit.
+        box.run("things = [bytes([n % 255 + 1]) * 4000 for n in range(100_000)]")
+        box.checkpoint("c0")
+        for number in range(30):
+            box.restore(f"c{number // 10}")
+            box.checkpoint(f"c{number + 1}")
+        assert box.run("len(things)").value == "100000"

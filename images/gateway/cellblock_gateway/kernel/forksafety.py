@@ -75,9 +75,10 @@ def _starts_threads(library: str) -> bool:
 
 
 def _processes() -> Iterator[str]:
-    own = tags.of(os.getpid())
+    # Just after a restore, the parent is a go-between with this tag that has yet to finish exiting.
+    own, not_children = tags.of(os.getpid()), (os.getpid(), os.getppid())
     for pid, tag in tags.processes():
-        if tag == own and pid != os.getpid() and tags.status(pid):
+        if tag == own and pid not in not_children and tags.status(pid):
             yield f"a child process (pid {pid})"
 
 
