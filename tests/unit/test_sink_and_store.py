@@ -248,6 +248,22 @@ def test_the_oldest_artifacts_expire_first_and_say_so(tmp_path):
     assert kept.list() == []
 
 
+def test_the_store_stays_within_its_limit_and_is_pruned_only_when_it_may_need_it(tmp_path):
+    kept = Store(Settings(home=tmp_path, max_store_bytes=1_000_000))
+
+    def add_and_prune(size):
+        added = kept.add("a", "text/plain", io.BytesIO(b"x" * size), size)
+        if is_due := kept.needs_pruning_after([added]):
+            kept.prune()
+        assert sum(artifact.size for artifact in kept.list()) <= 1_000_000
+        return is_due
+
+    assert [add_and_prune(100) for _ in range(20)] == [True] + [False] * 19
+    for _ in range(60):
+        add_and_prune(30_000)
+    assert len(kept.list()) == 33
+
+
 def test_bad_ids_and_ranges_get_clear_answers(tmp_path):
     kept = Store(Settings(home=tmp_path))
     artifact = add(kept, b"one\ntwo\n")

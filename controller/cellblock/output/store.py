@@ -4,7 +4,7 @@ import os
 import re
 import secrets
 import time
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from contextlib import suppress
 from datetime import UTC, datetime
 from typing import BinaryIO
@@ -19,6 +19,7 @@ from cellblock.storage import private_folder, replace_file
 
 FORMAT = 1
 MAX_LISTED = 1000
+PRUNE_SECONDS = 600
 
 # Milliseconds since 1970, so that ids sort by age, and then 128 random bits.
 _ID = re.compile(r"[0-9a-f]{11}-[0-9a-f]{32}")
@@ -86,6 +87,7 @@ class Store:
         self.folder = settings.home / "artifacts"
         self._settings = settings
         self._newest_expired = self.folder / "expired"
+        self._allowance, self._next_prune = 0, 0.0
 
     def add(self, name: str, mime: str, source: BinaryIO, size: int) -> Artifact:
         """Copy at most `size` bytes, however the source grows meanwhile."""
@@ -108,7 +110,7 @@ class Store:
     def list(self) -> list[Artifact]:
         """The newest first."""
         found = []
-        for artifact_id in sorted(self._sizes(), reverse=True)[:MAX_LISTED]:
+        for artifact_id in sorted(self._ids(), reverse=True)[:MAX_LISTED]:
             with suppress(NotFound, StorageError):
                 found.append(self._facts(artifact_id).public())
         return found
@@ -116,27 +118,37 @@ class Store:
     def delete(self, reference: str) -> None:
         self._remove(self._facts(reference).id)
 
+    def needs_pruning_after(self, added: Collection[Artifact]) -> bool:
+        """Pruning looks at every artifact, so it is not done after every call."""
+        self._allowance -= sum(artifact.size for artifact in added)
+        return bool(added) and (self._allowance < 0 or time.monotonic() > self._next_prune)
+
     def prune(self, keep: Collection[str] = ()) -> None:
         """Remove what is past the store's age or size, oldest first."""
-        sizes = self._sizes()
-        excess = sum(sizes.values()) - self._settings.max_store_bytes
+        sizes, limit = self._sizes(), self._settings.max_store_bytes
+        total = sum(sizes.values())
+        goal = limit if total <= limit else limit - limit // 100
         expired = None
         for artifact_id in sorted(sizes.keys() - set(keep)):
-            if excess <= 0 and not self._is_old(artifact_id):
+            if total <= goal and not self._is_old(artifact_id):
                 break
             self._remove(expired := artifact_id)
-            excess -= sizes[artifact_id]
+            total -= sizes[artifact_id]
+        # A share of the room, since other processes add to the store too.
+        self._allowance, self._next_prune = (limit - total) // 16, time.monotonic() + PRUNE_SECONDS
         if expired:
             with suppress(OSError):
                 replace_file(self._newest_expired, expired.encode())
 
+    def _ids(self) -> Iterator[str]:
+        with suppress(FileNotFoundError, NotADirectoryError):
+            yield from filter(_ID.fullmatch, os.listdir(self.folder))
+
     def _sizes(self) -> dict[str, int]:
         sizes = {}
-        with suppress(FileNotFoundError, NotADirectoryError), os.scandir(self.folder) as entries:
-            for entry in entries:
-                with suppress(FileNotFoundError):
-                    if _ID.fullmatch(entry.name):
-                        sizes[entry.name] = entry.stat().st_size
+        for artifact_id in self._ids():
+            with suppress(FileNotFoundError):
+                sizes[artifact_id] = os.stat(f"{self.folder}/{artifact_id}").st_size
         return sizes
 
     def _facts(self, reference: str) -> Facts:

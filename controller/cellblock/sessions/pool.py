@@ -86,14 +86,16 @@ class Pool:
     def records(self, name: str | None = None) -> list[Record]:
         """Of the sessions that have a kernel, in this process or, if they are named, in any."""
         found = [seat.session.record for seat in self._admitted if not seat.file]
-        if not (name or "").startswith("~"):
-            found += self._records.all(name)
+        if name is None:
+            found += self._records.current()
+        elif not name.startswith("~"):
+            found += self._records.named(name)
         return [record for record in found if record.kernel and name in (None, record.name)]
 
     def cwds(self, name: str) -> list[str]:
         """Each cwd in which the name is known, with or without a kernel."""
         here = {cwd for seat_name, cwd in self._seats if seat_name == name}
-        return sorted(here.union(record.cwd for record in self._records.all(name)))
+        return sorted(here.union(record.cwd for record in self._records.named(name)))
 
     def interrupt(self, name: str, cwd: str) -> bool:
         return (self._seats.get((name, cwd)) or self._new_seat(name, cwd)).interrupt()
@@ -128,9 +130,7 @@ class Pool:
     async def sweep(self) -> None:
         """End sessions that have been idle for too long, and see to those that have died."""
         left_behind = [
-            (record.name, record.cwd)
-            for record in self._records.all()
-            if record.is_forgotten or (record.kernel and record.is_expired)
+            (record.name, record.cwd) for record in self._records.current() if record.is_expired
         ]
         for key in dict.fromkeys([*(seat.key for seat in self._admitted), *left_behind]):
             with suppress(CellblockError):

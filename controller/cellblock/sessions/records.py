@@ -76,15 +76,35 @@ class Records:
     def __init__(self, settings: Settings) -> None:
         sessions = private_folder(settings.home / "sessions")
         self._folder = private_folder(sessions / _digest(str(settings.workspace)))
+        self._dormant: dict[str, tuple[float, float]] = {}  # A file's time, and when to look again.
 
     def path(self, name: str, cwd: str) -> Path:
         return self._folder / f"{_digest(name)}-{_digest(cwd)}.json"
 
-    def all(self, name: str | None = None) -> Iterator[Record]:
-        """Read without their locks, and so only for a look."""
-        for path in self._folder.glob(f"{_digest(name) if name else '*'}-*.json"):
-            with suppress(OSError, ValidationError):
-                yield Record.model_validate_json(path.read_bytes())
+    def named(self, name: str) -> Iterator[Record]:
+        start = _digest(name)
+        files = (file for file in os.listdir(self._folder) if file.startswith(start))
+        return filter(None, map(self._peek, files))
+
+    def current(self) -> Iterator[Record]:
+        """Those with a kernel, and those that are due to be forgotten. The others may be
+        thousands, so each is read again only when its file has changed."""
+        known, self._dormant, now = self._dormant, {}, time.time()
+        for file in os.listdir(self._folder):
+            with suppress(OSError):
+                changed = os.stat(f"{self._folder}/{file}").st_mtime
+                if (seen := known.get(file)) and seen[0] == changed and now < seen[1]:
+                    self._dormant[file] = seen
+                elif (record := self._peek(file)) and (record.kernel or record.is_forgotten):
+                    yield record
+                elif record and changed < now - 2:  # A newer file could change and keep its time.
+                    self._dormant[file] = (changed, record.last_used + REMEMBERED_SECONDS)
+
+    def _peek(self, file: str) -> Record | None:
+        """Read without its lock, and so only for a look."""
+        with suppress(OSError, ValidationError):
+            return Record.model_validate_json((self._folder / file).read_bytes())
+        return None
 
 
 def read(descriptor: int) -> bytes:
