@@ -52,6 +52,7 @@ AGAINST_PEERS = [
          starts.new_session, starts.PANDAS_AND_PYPLOT),
     race("back-to-back", "New sessions back to back", 5, starts.new_session, "", 0),
     race("print", "`print(1)` round trip", 15, calls.round_trips, series="print"),
+    race("paused", "The same, after a pause", None, calls.round_trips_with_pauses),
     race("assign", "`x = 1` round trip", 2, calls.round_trips, series="assign"),
     race("lines", "200,000 lines", 2.5, *SHORT_LINES),
     race("50mb", "50 MB in 1 KB lines", 3, *FIFTY_MB),

@@ -26,6 +26,17 @@ async def round_trips(contender: Contender, watch: Stopwatch) -> None:
     await run_checked(session, "print(x)", "1\n")
 
 
+async def round_trips_with_pauses(contender: Contender, watch: Stopwatch) -> None:
+    """As an agent calls: caches have gone cold, and cellblock has taken a rescue copy."""
+    session = await warm_session(contender)
+    watch.seconds *= 3
+    for _ in watch.rounds(30):
+        await asyncio.sleep(0.2)
+        with watch.lap():
+            reply = await session.run("print(1)")
+        await expect_text(session, reply, "1\n")
+
+
 async def rescue_on_and_off(ours: Cellblock, watch: Stopwatch) -> None:
     """In alternating bursts, since the difference is smaller than a machine's drift."""
     async with AsyncSandbox(**ours.settings, rescue=False) as without:

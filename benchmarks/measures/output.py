@@ -79,8 +79,10 @@ async def flood(ours: Cellblock, watch: Stopwatch) -> None:
     code = printing(FLOOD_LINES, KILOBYTE)
     wanted = checksum(line.encode() for line in printed(range(FLOOD_LINES), KILOBYTE))
 
-    with peak_growth(ours, watch, "growth"), watch.lap():
-        result = await session.run(code)
+    with peak_growth(ours, watch, "growth"):
+        for _ in range(3):
+            with watch.lap():
+                result = await session.run(code)
     artifact = result.raise_for_status().truncation.artifact
     with tempfile.TemporaryDirectory() as folder:
         await ours.box.artifacts.download(artifact, Path(folder, "output"))
