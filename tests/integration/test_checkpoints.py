@@ -2,6 +2,7 @@
 
 import asyncio
 import itertools
+import os
 import re
 import secrets
 import time
@@ -14,6 +15,7 @@ from cellblock.errors import Conflict, InvalidRequest, NotFound
 from cellblock.settings import Settings
 from waiting import eventually
 
+LINUX = tuple(map(int, re.findall(r"\d+", os.uname().release)[:2]))
 TREASURE = """
 import ctypes, os, numpy as np, pandas as pd
 frame = pd.DataFrame(np.ones((ROWS, 8)), copy=False)
@@ -292,3 +294,26 @@ def test_a_checkpoint_can_follow_a_restore_at_once(shared):
             box.restore(f"c{number // 10}")
             box.checkpoint(f"c{number + 1}")
         assert box.run("len(things)").value == "100000"
+
+
+@pytest.mark.skipif(LINUX < (5, 14), reason="needs MADV_POPULATE_WRITE")
+def test_the_cell_after_a_rescue_copy_need_not_copy_the_pages_in_use(open_box, place):
+    box = open_box()
+    box.run("""
+import mmap, resource
+area = mmap.mmap(-1, 1000 * mmap.PAGESIZE, mmap.MAP_PRIVATE)
+def faults():
+    before = resource.getrusage(0).ru_minflt
+    for page in range(0, 1000, 2): area[page * mmap.PAGESIZE] += 1
+    return resource.getrusage(0).ru_minflt - before""")
+    assert int(box.run("faults()").value) >= 500
+
+    def is_spared():
+        await_rescue(**place)
+        return int(box.run("faults()").value) < 50
+
+    eventually(is_spared)
+    kept = box.run("area[0]").value
+    await_rescue(**place)
+    assert box.run("faults(); import os; os._exit(1)").state == "restored"
+    assert box.run("area[0]").value == kept

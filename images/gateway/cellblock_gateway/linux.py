@@ -13,6 +13,7 @@ _CREATE_RULESET, _ADD_RULE, _RESTRICT_SELF = 444, 445, 446  # The same on every 
 _FILE_RIGHTS_SINCE_ABI = {9: 17, 5: 16, 3: 15, 2: 14}
 _SCOPES_SINCE_ABI = 6
 
+_MADV_POPULATE_WRITE = 23
 _PR_SET_SECCOMP, _FILTER_MODE = 22, 2
 _LOAD, _IF_EQUAL, _RETURN = 0x20, 0x15, 0x06
 _ALLOW, _FAIL = 0x7FFF0000, 0x50000 | errno.EPERM
@@ -36,6 +37,11 @@ def _call(function: str, *arguments: int | bytes | None) -> int:
 
 def prctl(option: int, value: int) -> None:
     _call("prctl", option, value, 0, 0, 0)
+
+
+def prefault(address: int, size: int) -> None:
+    """As if each of these pages were written. It does nothing to a gap, or before Linux 5.14."""
+    _libc.madvise(ctypes.c_void_p(address), ctypes.c_size_t(size), _MADV_POPULATE_WRITE)
 
 
 def drop_capabilities() -> None:

@@ -16,7 +16,7 @@ from traitlets.config import Config
 
 from cellblock_gateway import tags
 from cellblock_gateway.channel import Channel
-from cellblock_gateway.kernel import checkpoint, forksafety, streams
+from cellblock_gateway.kernel import checkpoint, forksafety, pages, streams
 from cellblock_gateway.kernel.kernel import IDLE_OOM_SCORE, Kernel
 from cellblock_gateway.kernel.loop import Loop
 from cellblock_gateway.kernel.messenger import Messenger
@@ -155,8 +155,10 @@ class KernelProcess:
                     with suppress(ValueError):
                         stream.flush()  # type: ignore[union-attr]  # The kernel will print that.
 
+        in_use = pages.written_lately()
         if checkpoint.fork_away(link, let_go):
             request, descriptors = checkpoint.sleep(link, files)
             self.attach(request["marker"], descriptors)
         else:
             os.close(link)
+            pages.copy(in_use, until_readable=messenger.channel.socket.fileno())
