@@ -80,7 +80,7 @@ class Controller:
                 return cast(Answer, await method(request))
             ran: Result | NotebookRan = await method(request, feed)
             self._on_result(ran.status)
-            if self.store.needs_pruning_after(ran.artifacts):
+            if ran.artifacts and self.store.needs_pruning:
                 await asyncio.to_thread(self.store.prune, [each.id for each in ran.artifacts])
             return cast(Answer, ran)
 

@@ -160,6 +160,40 @@ def test_a_cell_finds_the_signal_handler_that_an_earlier_one_set(box):
     assert (result.stdout, result.value) == ("rang\n", "True")
 
 
+def test_an_alarm_stops_a_task_that_a_cell_left_running(box, shared):
+    box.run("""
+import time
+def ring(*_): raise TimeoutError
+signal.signal(signal.SIGALRM, ring)
+async def later():
+    while not os.path.exists("go"): await asyncio.sleep(0.01)
+    try:
+        signal.setitimer(signal.ITIMER_REAL, 0.01)
+        display('waiting'); time.sleep(60)
+    except TimeoutError:
+        os.remove("go")
+task = asyncio.create_task(later())""").raise_for_status()
+    (go := shared["workspace"] / "go").touch()
+    eventually(lambda: not go.exists())
+    assert box.run("task.done()").value == "True"
+
+
+def test_a_process_that_is_forked_between_cells_has_the_session_s_signal_handlers(box, shared):
+    box.run("""
+import time
+signal.signal(signal.SIGTERM, lambda *_: os._exit(7))
+def later():
+    global child
+    while not os.path.exists("fork"): time.sleep(0.01)
+    if not (child := os.fork()):
+        os.remove("fork"); time.sleep(60); os._exit(0)
+(thread := threading.Thread(target=later)).start()""").raise_for_status()
+    (flag := shared["workspace"] / "fork").touch()
+    eventually(lambda: not flag.exists())
+    code = "thread.join(); os.kill(child, 15); os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])"
+    assert box.run(code, timeout=10).value == "7"
+
+
 def test_asyncio_run_gets_a_hint(box):
     result = box.run("main = asyncio.sleep(0)\ntry: asyncio.run(main)\nfinally: main.close()")
     assert "`await main()`" in result.notices[0]

@@ -263,6 +263,14 @@ def test_rubbish_on_the_kernel_s_socket_ends_that_kernel_alone(box):
     assert box.run(rubbish).status == "died" and other.run("x").value == "1"
 
 
+def test_the_store_is_pruned_after_a_call_with_more_artifacts_than_a_result_lists(open_box, place):
+    box = open_box(max_store_bytes=1_000_000)
+    box.bash("echo > $ARTIFACTS/first").raise_for_status()
+    box.bash("""cd $ARTIFACTS; touch a{100..199} z{100..199}
+for n in {1..30}; do head -c 50000 /dev/zero > m$n; done""").raise_for_status()
+    assert 900_000 < sum(artifact.size for artifact in box.artifacts.list()) <= 1_000_000
+
+
 def test_a_disk_that_fills_leaves_the_tail_and_the_session(box):
     limits = resource.getrlimit(resource.RLIMIT_FSIZE)
     resource.setrlimit(resource.RLIMIT_FSIZE, (20 << 20, limits[1]))

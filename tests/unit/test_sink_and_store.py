@@ -252,8 +252,8 @@ def test_the_store_stays_within_its_limit_and_is_pruned_only_when_it_may_need_it
     kept = Store(Settings(home=tmp_path, max_store_bytes=1_000_000))
 
     def add_and_prune(size):
-        added = kept.add("a", "text/plain", io.BytesIO(b"x" * size), size)
-        if is_due := kept.needs_pruning_after([added]):
+        kept.add("a", "text/plain", io.BytesIO(b"x" * size), size)
+        if is_due := kept.needs_pruning:
             kept.prune()
         assert sum(artifact.size for artifact in kept.list()) <= 1_000_000
         return is_due

@@ -39,7 +39,7 @@ class Draft:
     def __init__(self, store: "Store", name: str, mime: str) -> None:
         self.id = f"{time.time_ns() // 10**6:011x}-{secrets.token_hex(16)}"
         self.size = self.newlines = 0
-        self._name, self._mime = name, mime
+        self._store, self._name, self._mime = store, name, mime
         self._index: LineIndex = [(0, 0)]
         self._path = private_folder(store.folder) / self.id
         self._file = os.open(self._path, os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o600)
@@ -75,6 +75,7 @@ class Draft:
         )
         replace_file(self._path.with_suffix(".json"), facts.model_dump_json().encode())
         os.close(self._file)
+        self._store.allowance -= self.size
         return facts.public()
 
     def discard(self) -> None:
@@ -87,7 +88,8 @@ class Store:
         self.folder = settings.home / "artifacts"
         self._settings = settings
         self._newest_expired = self.folder / "expired"
-        self._allowance, self._next_prune = 0, 0.0
+        self.allowance = 0  # The bytes that may be added before the next pruning.
+        self._next_prune = 0.0
 
     def add(self, name: str, mime: str, source: BinaryIO, size: int) -> Artifact:
         """Copy at most `size` bytes, however the source grows meanwhile."""
@@ -118,10 +120,10 @@ class Store:
     def delete(self, reference: str) -> None:
         self._remove(self._facts(reference).id)
 
-    def needs_pruning_after(self, added: Collection[Artifact]) -> bool:
+    @property
+    def needs_pruning(self) -> bool:
         """Pruning looks at every artifact, so it is not done after every call."""
-        self._allowance -= sum(artifact.size for artifact in added)
-        return bool(added) and (self._allowance < 0 or time.monotonic() > self._next_prune)
+        return self.allowance < 0 or time.monotonic() > self._next_prune
 
     def prune(self, keep: Collection[str] = ()) -> None:
         """Remove what is past the store's age or size, oldest first."""
@@ -135,7 +137,7 @@ class Store:
             self._remove(expired := artifact_id)
             total -= sizes[artifact_id]
         # A share of the room, since other processes add to the store too.
-        self._allowance, self._next_prune = (limit - total) // 16, time.monotonic() + PRUNE_SECONDS
+        self.allowance, self._next_prune = (limit - total) // 16, time.monotonic() + PRUNE_SECONDS
         if expired:
             with suppress(OSError):
                 replace_file(self._newest_expired, expired.encode())

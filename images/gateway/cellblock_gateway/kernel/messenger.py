@@ -95,7 +95,7 @@ class Messenger(Session):
             parts[3] = _set_aside(content, parts[3])
         is_idle = kind == "status" and content.get("execution_state") == "idle"
         route = b"idle" if is_idle else _channel_of(kind)
-        with self._lock, self.signals.held():  # A handler must not cut a packet in two.
+        with self._lock, self.signals.held_for_sending():  # No handler may cut a packet in two.
             self._held += [route, *parts]
             if route != b"shell":  # A reply is followed at once by `idle`, and goes in its packet.
                 self._flush()

@@ -20,7 +20,7 @@ from cellblock_gateway.kernel import checkpoint, forksafety, pages, streams
 from cellblock_gateway.kernel.kernel import IDLE_OOM_SCORE, Kernel
 from cellblock_gateway.kernel.loop import Loop
 from cellblock_gateway.kernel.messenger import Messenger
-from cellblock_gateway.kernel.signals import Signals
+from cellblock_gateway.kernel.signals import OWN_TASK, Signals
 
 # Variables that Python or a preloaded library has already read.
 READ_AT_START = (
@@ -94,7 +94,8 @@ class KernelProcess:
                     self._checkpoint_request = orjson.loads(packet[0])
                     self._loop.stop()
                 else:
-                    task = self._loop.create_task(self._answer(packet), context=self._context)
+                    answer = self._answer(packet)
+                    task = self._loop.create_task(answer, name=OWN_TASK, context=self._context)
                     self._tasks.add(task)
                     task.add_done_callback(self._tasks.discard)
         except EOFError:

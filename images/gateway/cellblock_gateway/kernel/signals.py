@@ -1,6 +1,7 @@
 """Keeps a cell's signal handlers, which may raise at any moment, out of the kernel's own work."""
 
 import asyncio
+import os
 import threading
 import traceback
 
@@ -12,6 +13,7 @@ from types import FrameType
 
 Handler = Callable[[int, FrameType | None], object]
 NUMBERS = tuple(valid_signals())
+OWN_TASK = "cellblock"  # The name of each task in which the kernel answers a request.
 
 
 class Signals:
@@ -21,10 +23,12 @@ class Signals:
 
     def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
         self._loop = loop
-        self._are_held = False
+        self._thread = threading.get_ident()
+        self._are_held = self._is_sending = False
         self._handlers: dict[int, Handler] = {}
         self._due: dict[int, FrameType | None] = {}
         self._stand_in = self._note
+        os.register_at_fork(after_in_child=self._release_in_a_session_s_child)
 
     def hold(self, always: dict[int, Handler] | None = None) -> None:
         """`always` has handlers that take the place of any that a cell has set."""
@@ -44,20 +48,39 @@ class Signals:
         self._run_due()
 
     @contextmanager
-    def held(self) -> Iterator[None]:
-        if self._are_held or threading.current_thread() is not threading.main_thread():
+    def held_for_sending(self) -> Iterator[None]:
+        if threading.get_ident() != self._thread:
             yield
             return
+        were_held = self._are_held
         try:
-            self.hold()
+            self._is_sending = True
+            if not were_held:
+                self.hold()
             yield
         finally:
-            self.release()
+            self._is_sending = False
+            if not were_held:
+                self.release()
+            elif self._due and self._is_in_a_session_s_task():
+                self._run_due()
 
     def _note(self, number: int, frame: FrameType | None) -> None:
         if not self._due:
             self._loop.call_soon_threadsafe(self._run_from_the_loop)
         self._due[number] = frame
+        if not self._is_sending and self._is_in_a_session_s_task():
+            self._run_due()
+
+    def _is_in_a_session_s_task(self) -> bool:
+        task = asyncio.current_task(self._loop)
+        return task is not None and task.get_name() != OWN_TASK
+
+    def _release_in_a_session_s_child(self) -> None:
+        """Kernels and checkpoints are forked by the main thread, outside the loop."""
+        if self._loop.is_running() or threading.get_ident() != self._thread:
+            self._due.clear()
+            self.release()
 
     def _run_due(self) -> None:
         while self._due:
