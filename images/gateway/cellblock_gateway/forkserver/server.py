@@ -19,7 +19,6 @@ from cellblock_gateway.forkserver import folders, preload
 from cellblock_gateway.forkserver.watchdog import Watchdog
 from cellblock_gateway.kernel import forksafety
 
-PATROL_SECONDS = 0.05
 # Preloading would hold up the gateway's start and the first kernel, so it waits this long for them.
 FIRST_KERNEL_SECONDS = 2
 REMEMBERED_EXITS = 4096
@@ -63,8 +62,8 @@ class ForkServer:
             self._reap()
             if time.monotonic() >= next_patrol:
                 self._patrol()
-                next_patrol = time.monotonic() + PATROL_SECONDS
-            patience = PATROL_SECONDS if self._live or self._preloader.steps else None
+                next_patrol = time.monotonic() + self._watchdog.period
+            patience = self._watchdog.period if self._live or self._preloader.steps else None
             watched = [self._gateway.socket.fileno(), wake_up]
             readable, _, _ = select.select(watched, [], [], patience)
             is_overdue = time.monotonic() > preload_by

@@ -1,11 +1,15 @@
 """Decides what to end before one session exhausts a limit that all of them share."""
 
+import time
 from collections import Counter
 from collections.abc import Iterator
 
 from cellblock_gateway import cgroup, tags
-from cellblock_gateway.forkserver.growth import Growth
+from cellblock_gateway.forkserver.growth import NOTICEABLE, Growth
 
+PATROL_SECONDS = 0.05
+# A kernel that rewrites its data copies gigabytes a second away from its rescue copy.
+PRESSED_PATROL_SECONDS = 0.01
 PID_PRESSURE = 0.9
 MEMORY_PRESSURE = 0.7
 MEMORY_WATCHED = 0.4
@@ -19,6 +23,9 @@ class Watchdog:
         self._memory_limit = cgroup.memory_limit()
         self._oom_kills = cgroup.oom_kills()
         self._growth = Growth()
+        self._next_blame = 0.0
+        self._used_when_weighed = 0
+        self.period = PATROL_SECONDS
 
     def victims(self, rescue_copies: dict[int, int]) -> Iterator[tuple[int, str]]:
         """Tags to end, each with the reason. `rescue_copies` maps pids to tags."""
@@ -31,9 +38,14 @@ class Watchdog:
                 if count >= self._pid_limit / 4:
                     limit = f"the limit of {self._pid_limit:.0f} (the `pids` setting)"
                     yield tag, f"its {count} processes and threads were exhausting {limit}"
-        if (used := cgroup.memory_used()) >= MEMORY_WATCHED * self._memory_limit:
+        used, now = cgroup.memory_used(), time.monotonic()
+        if used >= MEMORY_WATCHED * self._memory_limit and now >= self._next_blame:
             self._growth.blame(used)
-        if used >= MEMORY_PRESSURE * self._memory_limit:
+            self._next_blame = now + PATROL_SECONDS  # It needs a few clock ticks to go by.
+        is_pressed = bool(rescue_copies) and used >= MEMORY_PRESSURE * self._memory_limit
+        self.period = PRESSED_PATROL_SECONDS if is_pressed else PATROL_SECONDS
+        if is_pressed and abs(used - self._used_when_weighed) >= NOTICEABLE:
+            self._used_when_weighed = used
             for pid, tag in rescue_copies.items():
                 if _held_alone(pid) > SMALL_COPY:
                     yield tag, f"it was dropped to stay under {self._memory_words()}"
