@@ -104,7 +104,7 @@ class SharedBackend(Backend):
                     f"The gateway did not answer within {self.settings.start_timeout:g} seconds "
                     "(the `start_timeout` setting)."
                 )
-            await asyncio.sleep(0.02)
+            await asyncio.sleep(0.01)
         if not await self._is_fit(gateway):
             raise GatewayError("The workspace changed while its gateway was starting. Try again.")
         return gateway

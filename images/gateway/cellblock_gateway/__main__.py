@@ -9,6 +9,7 @@ import time
 import traceback
 from collections.abc import Callable
 from contextlib import suppress
+from types import ModuleType
 
 from cellblock_gateway import linux
 
@@ -18,6 +19,11 @@ TETHER_SECONDS = 30
 
 
 def run_gateway(link: socket.socket) -> None:
+    # Kernel Gateway imports these two to read a seed notebook and to pick a port. Ours has neither,
+    # and starts sooner with a blank in their place.
+    blank = sys.modules["nbformat"] = sys.modules["jupyter_server.serverapp"] = ModuleType("blank")
+    vars(blank)["random_ports"] = None
+
     from cellblock_gateway.gateway.app import main
 
     main(link)
