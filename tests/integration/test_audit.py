@@ -29,7 +29,7 @@ def test_a_call_is_recorded_before_it_runs_and_when_it_ends_without_env_values(b
     session = box.session(env={"API_KEY": "not for the log"})
     code = "import time; print('started'); time.sleep(60)"
     for event in session.stream(code):
-        if event.kind == "chunk" and "started" in event.text:
+        if event.kind == "chunk" and event.text == "started\n":  # The traceback quotes it too.
             assert [entry["event"] for entry in logged()] == ["call"]
             session.interrupt()
     call, result = logged()

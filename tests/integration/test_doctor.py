@@ -185,7 +185,8 @@ def test_a_proxy_that_lets_everything_through_fails(examined, monkeypatch, tmp_p
     assert "answered 200, not 403" in failures(examined(allow_hosts=["listed.invalid"]))["proxy"]
 
 
-def test_a_stock_gateway_is_said_to_contain_nothing(examined, monkeypatch):
+def test_a_stock_gateway_is_said_to_contain_nothing(monkeypatch, examined):
+    # In this order, the variable still finds the gateway when that is to be stopped.
     monkeypatch.setenv("VIRTUAL_ENV", sys.prefix)
     assert list(failures(examined(backend="local"))) == ["containment"]
 
