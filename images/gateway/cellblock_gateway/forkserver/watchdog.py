@@ -23,25 +23,18 @@ class Watchdog:
         self._memory_limit = cgroup.memory_limit()
         self._oom_kills = cgroup.oom_kills()
         self._growth = Growth()
-        self._next_blame = 0.0
+        self._next_census = 0.0
         self._used_when_weighed = 0
         self.period = PATROL_SECONDS
 
     def victims(self, rescue_copies: dict[int, int]) -> Iterator[tuple[int, str]]:
         """Tags to end, each with the reason. `rescue_copies` maps pids to tags."""
-        if cgroup.pids_used() >= PID_PRESSURE * self._pid_limit:
-            tasks: Counter[int] = Counter()
-            for pid, tag in tags.processes():
-                if status := tags.status(pid):
-                    tasks[tag] += int(status[17])
-            for tag, count in tasks.most_common(1):
-                if count >= self._pid_limit / 4:
-                    limit = f"the limit of {self._pid_limit:.0f} (the `pids` setting)"
-                    yield tag, f"its {count} processes and threads were exhausting {limit}"
         used, now = cgroup.memory_used(), time.monotonic()
-        if used >= MEMORY_WATCHED * self._memory_limit and now >= self._next_blame:
-            self._growth.blame(used)
-            self._next_blame = now + PATROL_SECONDS  # It needs a few clock ticks to go by.
+        if now >= self._next_census:  # These two read all of /proc, and blame needs clock ticks.
+            self._next_census = now + PATROL_SECONDS
+            yield from self._hoarder_of_pids()
+            if used >= MEMORY_WATCHED * self._memory_limit:
+                self._growth.blame(used)
         is_pressed = bool(rescue_copies) and used >= MEMORY_PRESSURE * self._memory_limit
         self.period = PRESSED_PATROL_SECONDS if is_pressed else PATROL_SECONDS
         if is_pressed and abs(used - self._used_when_weighed) >= NOTICEABLE:
@@ -55,6 +48,17 @@ class Watchdog:
             return None
         self._oom_kills += 1
         return f"it ran out of memory under {self._memory_words()}"
+
+    def _hoarder_of_pids(self) -> Iterator[tuple[int, str]]:
+        if cgroup.pids_used() >= PID_PRESSURE * self._pid_limit:
+            tasks: Counter[int] = Counter()
+            for pid, tag in tags.processes():
+                if status := tags.status(pid):
+                    tasks[tag] += int(status[17])
+            for tag, count in tasks.most_common(1):
+                if count >= self._pid_limit / 4:
+                    limit = f"the limit of {self._pid_limit:.0f} (the `pids` setting)"
+                    yield tag, f"its {count} processes and threads were exhausting {limit}"
 
     def _memory_words(self) -> str:
         return f"the limit of {self._memory_limit / 2**20:.0f} MiB (the `memory` setting)"
