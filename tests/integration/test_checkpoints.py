@@ -244,7 +244,7 @@ def test_a_dormant_copy_keeps_no_lock_alive(box):
 
 def test_a_rescue_copy_gives_way_before_it_could_cost_a_session_its_memory(open_box, place):
     box = open_box(memory="1g")
-    box.run("import numpy as np; data = np.ones(62_500_000)")  # 500 MB.
+    box.run("import numpy as np; data = np.ones(75_000_000)")  # 600 MB.
     await_rescue(**place, memory="1g")
     result = box.run("data += 1; import os; print(data[-1]); os._exit(1)")
     assert result.stdout == "2.0\n"
