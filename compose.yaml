@@ -1,5 +1,5 @@
 # The appliance. docs/compose.md describes it; scripts/up builds, protects and starts it.
-# The gateway's policy is that of controller/cellblock/gateway/policy.py, and a test compares them.
+# The gateway's policy is that of controller/cellblock/backends/policy.py, and a test compares them.
 
 x-locked-down: &locked-down
   pull_policy: never

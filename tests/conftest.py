@@ -6,8 +6,8 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 from cellblock import CellblockError, Sandbox
-from cellblock.gateway.engine import engine
-from cellblock.gateway.image import ensure_image
+from cellblock.backends.docker.engine import engine
+from cellblock.backends.docker.image import ensure_image
 from cellblock.settings import Settings
 
 settings.register_profile(

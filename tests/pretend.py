@@ -13,12 +13,12 @@ from itertools import accumulate, pairwise
 
 from websockets.exceptions import ConnectionClosed
 
+from cellblock.backends import Backend
 from cellblock.errors import Conflict
-from cellblock.gateway import Backend
-from cellblock.kernel import prelude
-from cellblock.kernel.api import KernelGone, Unreachable
+from cellblock.gateway.api import KernelGone, Unreachable
+from cellblock.gateway.gateway import Gateway
+from cellblock.injected import prelude
 from cellblock.kernel.connection import Connection
-from cellblock.kernel.gateway import Gateway
 from cellblock.trace import Trace
 
 

@@ -10,7 +10,7 @@ import certifi
 import docker
 from docker.errors import BuildError
 
-from cellblock.gateway.image import base_image
+from cellblock.backends.docker.image import base_image
 from cellblock.settings import Settings
 
 HERE = Path(__file__).parent

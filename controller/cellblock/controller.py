@@ -8,11 +8,13 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Any, BinaryIO, cast
 
 from cellblock import audit
+from cellblock.artifacts.pages import BLOCK, Pages
+from cellblock.artifacts.store import Store
+from cellblock.backends import Backend, backend_for
+from cellblock.backends.backend import PythonUnusable
+from cellblock.cancellation import to_the_end
 from cellblock.errors import CellblockError, InvalidRequest, NotFound, Refused, StorageError
-from cellblock.gateway import Backend, backend_for
-from cellblock.gateway.backend import PythonUnusable
-from cellblock.kernel import prelude
-from cellblock.kernel.stop import to_the_end
+from cellblock.injected import prelude
 from cellblock.models.artifacts import ArtifactList, ArtifactPage, ArtifactRead, ArtifactRef
 from cellblock.models.base import Done, Nothing
 from cellblock.models.calls import BashRequest, ExecuteRequest, Progress, Result, Status
@@ -30,9 +32,7 @@ from cellblock.models.notebooks import (
 from cellblock.models.operations import Answer, Asked, Operation
 from cellblock.models.sessions import CheckpointRequest, SessionList, SessionRef
 from cellblock.output.feed import Feed
-from cellblock.output.pages import BLOCK, Pages
-from cellblock.output.sanitiser import sanitise
-from cellblock.output.store import Store
+from cellblock.sanitiser import sanitise
 from cellblock.sessions.call import Call
 from cellblock.sessions.service import Sessions
 from cellblock.settings import Settings

@@ -13,7 +13,7 @@ import pytest
 import trustme
 
 from cellblock import CellblockError, Sandbox
-from cellblock.gateway.engine import engine
+from cellblock.backends.docker.engine import engine
 from waiting import eventually
 
 pytestmark = pytest.mark.timeout(600)  # The first test may have to build the proxy's image.

@@ -17,8 +17,8 @@ from mcp.client.streamable_http import streamable_http_client
 
 from appliance import OWNER, checked_out, hand_over
 from cellblock import errors
-from cellblock.gateway import policy
-from cellblock.gateway.engine import engine
+from cellblock.backends import policy
+from cellblock.backends.docker.engine import engine
 from cellblock.settings import Settings
 from examples import assert_printed_as_promised, examples
 from waiting import eventually

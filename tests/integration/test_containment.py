@@ -5,7 +5,7 @@ import os
 import pytest
 
 from cellblock import CellblockError, Sandbox
-from cellblock.gateway.engine import engine
+from cellblock.backends.docker.engine import engine
 from waiting import eventually
 
 

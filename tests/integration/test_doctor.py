@@ -9,11 +9,11 @@ import sys
 import pytest
 
 from cellblock import Sandbox
+from cellblock.backends import policy
+from cellblock.backends.docker.container import DockerBackend
+from cellblock.backends.docker.engine import engine
+from cellblock.backends.docker.image import SOURCES
 from cellblock.frontends.doctor import examine
-from cellblock.gateway import policy
-from cellblock.gateway.container import DockerBackend
-from cellblock.gateway.engine import engine
-from cellblock.gateway.image import SOURCES
 from cellblock.settings import Settings
 from waiting import eventually
 

@@ -9,8 +9,8 @@ from pathlib import Path
 import pytest
 
 from cellblock import Sandbox
-from cellblock.gateway import tunnel
-from cellblock.gateway.engine import engine
+from cellblock.backends.docker import tunnel
+from cellblock.backends.docker.engine import engine
 from cellblock.settings import Settings
 
 

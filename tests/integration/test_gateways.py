@@ -15,8 +15,8 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 import pytest
 
 from cellblock import Sandbox
+from cellblock.backends.docker.engine import engine
 from cellblock.errors import GatewayError, InvalidRequest, Refused
-from cellblock.gateway.engine import engine
 from cellblock.models import operations as ops
 from cellblock.models.base import Nothing
 from stock import TOKEN, free_port, hold, is_locked, stock_server
@@ -94,7 +94,7 @@ def test_a_gateway_ends_when_it_has_no_sessions_and_the_next_call_starts_another
 def test_30_processes_starting_at_once_share_one_gateway(image, open_box, place):
     open_box(preload=[])
     script = (
-        "import os, sys, cellblock.controller, cellblock.gateway.container\n"
+        "import os, sys, cellblock.controller, cellblock.backends.docker.container\n"
         "from cellblock import Sandbox\n"
         "for number in range(30):\n"
         "    if not os.fork():\n"

@@ -12,9 +12,9 @@ import httpx
 import pytest
 
 from cellblock import Sandbox, errors
+from cellblock.client.token import server_token
+from cellblock.client.wire import MAX_BODY_BYTES
 from cellblock.frontends.http import gate, serve
-from cellblock.frontends.token import server_token
-from cellblock.frontends.wire import MAX_BODY_BYTES
 from cellblock.models.operations import OPERATIONS
 from cellblock.settings import Settings
 from serving import TOKEN, serving

@@ -10,8 +10,8 @@ import zipfile
 import pytest
 
 from cellblock import CellblockError, Sandbox
-from cellblock.gateway import image as images
-from cellblock.gateway.engine import engine
+from cellblock.backends.docker import image as images
+from cellblock.backends.docker.engine import engine
 from cellblock.settings import Settings
 
 pytestmark = pytest.mark.timeout(600)

@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from cellblock import Sandbox
-from cellblock.gateway.engine import engine
+from cellblock.backends.docker.engine import engine
 from stock import hold, is_locked
 from waiting import eventually
 

@@ -6,7 +6,7 @@ from importlib.metadata import version
 
 import pytest
 
-from cellblock.gateway.image import image_tag
+from cellblock.backends.docker.image import image_tag
 from cellblock.models.calls import MAX_CODE_CHARS
 from cellblock.settings import Settings
 from commands import CELLBLOCK, Command

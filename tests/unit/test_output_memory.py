@@ -5,11 +5,11 @@ import weakref
 
 import pytest
 
+from cellblock.artifacts.store import Store
 from cellblock.kernel.execution import Cleared, Shown
 from cellblock.models.calls import Display, Image
 from cellblock.notebook.outputs import Recorder
 from cellblock.output.feed import HELD_BYTES, Feed
-from cellblock.output.store import Store
 from cellblock.settings import Settings
 
 pytestmark = pytest.mark.anyio

@@ -15,7 +15,7 @@ from hypothesis.stateful import RuleBasedStateMachine, invariant, rule
 
 from cellblock.controller import Controller
 from cellblock.errors import Busy, Conflict, GatewayError, InvalidRequest, NotFound, StorageError
-from cellblock.kernel.api import OutOfDescriptors
+from cellblock.gateway.api import OutOfDescriptors
 from cellblock.models import operations as ops
 from cellblock.models.base import Nothing
 from cellblock.models.calls import Cell, ExecuteRequest

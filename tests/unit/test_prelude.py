@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from cellblock.kernel.prelude import describe_helpers, tools
+from cellblock.injected.prelude import describe_helpers, tools
 from cellblock.sessions.modules import MAX_MODULE_BYTES, find_modules
 from cellblock.settings import Settings
 from cellblock.workspace import Workspace

@@ -5,7 +5,7 @@ from ipaddress import ip_address, ip_network
 
 import pytest
 
-from cellblock.gateway.image import SOURCES
+from cellblock.backends.docker.image import SOURCES
 
 proxy = runpy.run_path(str(SOURCES / "proxy/rules.py"))
 

@@ -2,8 +2,8 @@ import re
 
 import pytest
 
+from cellblock.backends.environment import filtered
 from cellblock.errors import InvalidSetting
-from cellblock.gateway.environment import filtered
 from cellblock.settings import XCSH_VARIABLES, Settings
 from examples import DOCS
 

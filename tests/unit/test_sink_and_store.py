@@ -16,14 +16,15 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from cellblock import sanitiser
+from cellblock.artifacts import pages, store
+from cellblock.artifacts.store import Store
 from cellblock.errors import InvalidRequest, NotFound, StorageError
 from cellblock.kernel.execution import Cleared, Printed, Shown
 from cellblock.models.artifacts import ArtifactRead
-from cellblock.output import pages, sanitiser, store
 from cellblock.output.mime import display_text
-from cellblock.output.sanitiser import sanitise
 from cellblock.output.sink import Sink
-from cellblock.output.store import Store
+from cellblock.sanitiser import sanitise
 from cellblock.settings import Settings
 
 PIECES = [

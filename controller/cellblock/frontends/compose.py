@@ -9,9 +9,9 @@ import time
 from pathlib import Path
 from typing import Any
 
+from cellblock.backends import door, policy
+from cellblock.client.token import server_token
 from cellblock.errors import CellblockError, GatewayError, InvalidSetting, Refused
-from cellblock.frontends.token import server_token
-from cellblock.gateway import door, policy
 from cellblock.settings import Settings
 from cellblock.storage import stored_token
 from cellblock.trace import say

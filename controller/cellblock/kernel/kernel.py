@@ -6,12 +6,12 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any, Self
 
+from cellblock.cancellation import Stop
 from cellblock.errors import GatewayError
+from cellblock.gateway.gateway import Gateway
 from cellblock.kernel import wire
 from cellblock.kernel.connection import Connection
 from cellblock.kernel.execution import UNEXPLAINED, Execution, Output
-from cellblock.kernel.gateway import Gateway
-from cellblock.kernel.stop import Stop
 from cellblock.settings import Settings
 
 OnOutput = Callable[[Output], Awaitable[None]]

@@ -8,6 +8,7 @@ from pydantic import BeforeValidator, Field, PlainSerializer, ValidationError
 from cellblock.errors import CallFailed, InvalidRequest, explain
 from cellblock.models.artifacts import Artifact
 from cellblock.models.base import Argument, Env, PathText, Request, Response, SessionName, Text
+from cellblock.models.notices import WithNotices
 
 MAX_CELLS = 1000
 # Even when each character takes six bytes in JSON, a cell fits a gateway's 10 MiB message.
@@ -85,7 +86,7 @@ class Truncation(Response):
     artifact: str | None = Field(description="Null only when the store could not be written.")
 
 
-class Result(Response):
+class Result(WithNotices):
     kind: Literal["result"] = "result"
     ok: bool
     status: Status
@@ -103,7 +104,6 @@ class Result(Response):
     cancelled: bool = False
     stdin_requested: bool = False
     state: State = "kept"
-    notices: list[str] = []
 
     def raise_for_status(self) -> Self:
         if not self.ok:

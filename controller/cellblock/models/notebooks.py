@@ -8,6 +8,7 @@ from cellblock.models.artifacts import Artifact
 from cellblock.models.base import Env, PathText, Response, SessionName, Text
 from cellblock.models.calls import CellError, State, Status
 from cellblock.models.files import FileRef
+from cellblock.models.notices import WithNotices
 
 MAX_SOURCE_CHARS = 10_000_000
 
@@ -82,7 +83,7 @@ class NotebookRun(FileRef):
     env: Env | None = None
 
 
-class NotebookRan(Response):
+class NotebookRan(WithNotices):
     kind: Literal["notebook"] = "notebook"
     ok: bool
     status: Status
@@ -94,4 +95,3 @@ class NotebookRan(Response):
     error: CellError | None
     artifacts: list[Artifact]
     state: State
-    notices: list[str]

@@ -5,11 +5,11 @@ from typing import Any
 
 from pydantic_core import to_json
 
+from cellblock.artifacts.store import Store
 from cellblock.kernel.execution import Cleared, Output, Printed, Raised, Shown, Trouble
 from cellblock.models.artifacts import Artifact
 from cellblock.notebook.document import lines
 from cellblock.output.sink import Sink
-from cellblock.output.store import Store
 from cellblock.settings import Settings
 
 # Past either size, a cell's output is its tail and a pointer to an artifact.

@@ -8,9 +8,10 @@ from contextlib import suppress
 from functools import partial
 from typing import Any
 
+from cellblock.artifacts.store import Store
+from cellblock.cancellation import Stop
 from cellblock.errors import Conflict, TooLarge
 from cellblock.kernel.execution import Output
-from cellblock.kernel.stop import Stop
 from cellblock.models.artifacts import Artifact
 from cellblock.models.calls import MAX_CODE_CHARS, CellError, CellState, State, Status
 from cellblock.models.files import FileRef
@@ -20,7 +21,6 @@ from cellblock.notebook.outputs import Recorder
 from cellblock.notebook.store import NotebookStore
 from cellblock.notebook.view import encodable
 from cellblock.output.feed import Feed
-from cellblock.output.store import Store
 from cellblock.sessions.outcome import (
     MAX_ARTIFACTS_LISTED,
     describe_error,

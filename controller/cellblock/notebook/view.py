@@ -5,7 +5,7 @@ from typing import Any
 from cellblock.models.notebooks import NotebookCell, NotebookView
 from cellblock.notebook.document import Notebook, joined
 from cellblock.output.mime import display_text
-from cellblock.output.sanitiser import sanitise
+from cellblock.sanitiser import sanitise
 
 OUTLINE_CHARS = 100
 FRAME_BYTES = 160  # Set aside for a cell's heading and for the line that says where to go on.

@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 
 from pydantic_core import to_json
 
+from cellblock.artifacts.store import Draft, Store
 from cellblock.models.artifacts import Artifact
 from cellblock.models.calls import Display, Image
 from cellblock.output.mime import STATUS_EVENT
-from cellblock.output.store import Draft, Store
 
 MAX_COUNTS = {"image": 20, "json_output": 100, "status_event": 200}
 MAX_IMAGE_ARTIFACTS = 5000

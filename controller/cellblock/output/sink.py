@@ -5,14 +5,14 @@ from typing import Any, Literal
 
 from pydantic_core import to_json
 
+from cellblock.artifacts.store import Store
 from cellblock.kernel.execution import Cleared, Output, Printed, Raised, Shown, Trouble
 from cellblock.models.calls import Chunk, Truncation
 from cellblock.output.feed import Feed
 from cellblock.output.media import Media
 from cellblock.output.mime import display_text, is_only_a_name
-from cellblock.output.sanitiser import Sanitiser, sanitise
 from cellblock.output.spool import Mark, Spool, Tail
-from cellblock.output.store import Store
+from cellblock.sanitiser import Sanitiser, sanitise
 from cellblock.settings import Settings
 
 Stream = Literal["stdout", "stderr"]

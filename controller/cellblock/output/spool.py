@@ -2,10 +2,10 @@
 
 from typing import NamedTuple
 
+from cellblock.artifacts.pages import is_inside_character
+from cellblock.artifacts.store import Draft, Store
 from cellblock.models.artifacts import Artifact
 from cellblock.models.calls import Truncation
-from cellblock.output.pages import is_inside_character
-from cellblock.output.store import Draft, Store
 
 
 class Mark(NamedTuple):

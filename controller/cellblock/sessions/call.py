@@ -4,10 +4,11 @@ import time
 from collections.abc import Awaitable, Callable
 from contextlib import nullcontext
 
-from cellblock.kernel import prelude
+from cellblock.artifacts.store import Store
+from cellblock.cancellation import Stop
+from cellblock.injected import prelude
 from cellblock.kernel.execution import Execution, Output
 from cellblock.kernel.kernel import OnOutput
-from cellblock.kernel.stop import Stop
 from cellblock.models.artifacts import Artifact
 from cellblock.models.calls import (
     BashRequest,
@@ -20,9 +21,8 @@ from cellblock.models.calls import (
     Status,
 )
 from cellblock.output.feed import Feed
-from cellblock.output.sanitiser import sanitise
 from cellblock.output.sink import Sink
-from cellblock.output.store import Store
+from cellblock.sanitiser import sanitise
 from cellblock.sessions.outcome import (
     MAX_ARTIFACTS_LISTED,
     describe_error,

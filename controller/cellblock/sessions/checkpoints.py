@@ -3,9 +3,9 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from cellblock.cancellation import Stop
 from cellblock.errors import CellblockError, Conflict, InvalidRequest, NotFound
-from cellblock.kernel.stop import Stop
-from cellblock.output.sanitiser import sanitise
+from cellblock.sanitiser import sanitise
 from cellblock.sessions.pool import Pool
 from cellblock.sessions.session import Session
 

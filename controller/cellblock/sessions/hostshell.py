@@ -9,9 +9,9 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Literal
 
+from cellblock.cancellation import Stop
 from cellblock.kernel.execution import Execution, Printed, Raised
 from cellblock.kernel.kernel import OnOutput
-from cellblock.kernel.stop import Stop
 
 
 async def run_on_host(

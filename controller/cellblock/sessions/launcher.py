@@ -9,15 +9,15 @@ from datetime import UTC, datetime
 from pathlib import Path, PurePosixPath
 from typing import Any, TypeVar
 
+from cellblock.backends import Backend
+from cellblock.cancellation import Stop, to_the_end
 from cellblock.errors import CellblockError, GatewayError
-from cellblock.gateway import Backend
-from cellblock.kernel import prelude
-from cellblock.kernel.api import KernelGone, OutOfDescriptors
+from cellblock.gateway.api import KernelGone, OutOfDescriptors
+from cellblock.gateway.gateway import Gateway
+from cellblock.injected import prelude
 from cellblock.kernel.execution import Execution, Output, Shown
-from cellblock.kernel.gateway import Gateway
 from cellblock.kernel.kernel import Kernel
-from cellblock.kernel.stop import Stop, to_the_end
-from cellblock.output.sanitiser import sanitise
+from cellblock.sanitiser import sanitise
 from cellblock.sessions.modules import Module, find_modules
 from cellblock.sessions.records import Record
 from cellblock.workspace import MOUNT_POINT

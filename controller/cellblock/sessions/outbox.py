@@ -7,9 +7,9 @@ from contextlib import closing
 from itertools import islice
 from pathlib import Path
 
+from cellblock.artifacts.store import Store
 from cellblock.models.artifacts import Artifact
-from cellblock.output.sanitiser import sanitise
-from cellblock.output.store import Store
+from cellblock.sanitiser import sanitise
 from cellblock.sessions.records import Record
 from cellblock.workspace import regular_files
 

@@ -2,11 +2,11 @@
 
 import re
 
+from cellblock.cancellation import Stop
 from cellblock.kernel.execution import Execution, Raised
-from cellblock.kernel.stop import Stop
 from cellblock.models.calls import CellError, Status
-from cellblock.output.sanitiser import sanitise
 from cellblock.output.sink import bounded, traceback_text
+from cellblock.sanitiser import sanitise
 from cellblock.settings import Settings
 
 MAX_ARTIFACTS_LISTED = 100

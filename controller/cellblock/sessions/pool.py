@@ -7,10 +7,10 @@ from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from typing import TypeVar
 
+from cellblock.cancellation import Stop, to_the_end
 from cellblock.errors import CellblockError, InvalidRequest
-from cellblock.kernel.api import OutOfDescriptors, Unreachable
+from cellblock.gateway.api import OutOfDescriptors, Unreachable
 from cellblock.kernel.kernel import Kernel
-from cellblock.kernel.stop import Stop, to_the_end
 from cellblock.sessions.launcher import Launcher, require_descriptors
 from cellblock.sessions.records import Record, Records
 from cellblock.sessions.seat import Seat, at_most

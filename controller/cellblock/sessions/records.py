@@ -13,7 +13,7 @@ from pydantic_core import to_json
 
 from cellblock.errors import StorageError
 from cellblock.models.calls import State
-from cellblock.output.sanitiser import sanitise
+from cellblock.sanitiser import sanitise
 from cellblock.settings import Settings
 from cellblock.storage import private_folder
 

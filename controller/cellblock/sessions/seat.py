@@ -7,8 +7,8 @@ from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from contextlib import asynccontextmanager, contextmanager, suppress
 from pathlib import Path
 
+from cellblock.cancellation import Stop, to_the_end
 from cellblock.errors import Busy
-from cellblock.kernel.stop import Stop, to_the_end
 from cellblock.sessions import records
 from cellblock.sessions.session import Session
 from cellblock.storage import is_locked, try_lock, wait_for_lock

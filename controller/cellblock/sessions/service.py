@@ -6,18 +6,18 @@ from contextlib import suppress
 from datetime import UTC, datetime
 from typing import Protocol, TypeVar
 
+from cellblock.artifacts.store import Store
 from cellblock.audit import AuditLog
+from cellblock.backends import Backend
+from cellblock.backends.findings import findings
+from cellblock.cancellation import Stop, to_the_end
 from cellblock.errors import CellblockError, InvalidRequest, NotFound
-from cellblock.gateway import Backend
-from cellblock.gateway.findings import findings
-from cellblock.kernel.stop import Stop, to_the_end
 from cellblock.models.artifacts import Artifact
 from cellblock.models.base import Done
 from cellblock.models.calls import BashRequest, Result, State
 from cellblock.models.notebooks import NotebookRan
 from cellblock.models.sessions import CheckpointRequest, SessionInfo, SessionList, SessionRef
-from cellblock.output.sanitiser import sanitise
-from cellblock.output.store import Store
+from cellblock.sanitiser import sanitise
 from cellblock.sessions import checkpoints, outbox
 from cellblock.sessions.call import Call
 from cellblock.sessions.hostshell import run_on_host

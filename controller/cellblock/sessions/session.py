@@ -7,10 +7,10 @@ import time
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager, suppress
 
+from cellblock.cancellation import Stop
 from cellblock.errors import Conflict, GatewayError
 from cellblock.kernel.execution import UNEXPLAINED, Execution
 from cellblock.kernel.kernel import Kernel, OnOutput
-from cellblock.kernel.stop import Stop
 from cellblock.sessions.launcher import Launcher, lease_of
 from cellblock.sessions.records import Record
 

@@ -11,7 +11,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from types import ModuleType
 
-from cellblock_gateway import linux
+from cellblock_gateway.system import linux
 
 GATEWAY_UID = 60999
 PROXY_PORT = 3128
@@ -24,7 +24,7 @@ def run_gateway(link: socket.socket) -> None:
     blank = sys.modules["nbformat"] = sys.modules["jupyter_server.serverapp"] = ModuleType("blank")
     vars(blank)["random_ports"] = None
 
-    from cellblock_gateway.gateway.app import main
+    from cellblock_gateway.server.app import main
 
     main(link)
 

@@ -10,10 +10,10 @@ from typing import Any, TypeVar
 import uvloop
 
 from cellblock import audit
+from cellblock.client.transport import transport_for
 from cellblock.errors import CellblockError
 from cellblock.frontends.cli import streams
 from cellblock.frontends.cli.options import given
-from cellblock.frontends.transport import transport_for
 from cellblock.models.base import Response
 from cellblock.models.calls import Progress
 from cellblock.models.operations import CLOSE_SESSION, INTERRUPT, Answer, Asked, Operation

@@ -130,7 +130,7 @@ def mcp(
 @command(app)
 def token() -> None:
     """Print the HTTP server's token."""
-    from cellblock.frontends.token import server_token
+    from cellblock.client.token import server_token
 
     secret = server_token(given.settings())
     streams.out(json.dumps({"token": secret}) if given.as_json else secret)

@@ -54,7 +54,7 @@ def build(
     ] = False,
 ) -> None:
     """Build the image if it is missing, and print its tag."""
-    from cellblock.gateway.image import ensure_image, image_tag
+    from cellblock.backends.docker.image import ensure_image, image_tag
 
     settings = given.settings()
     if not print_tag and (settings.url or settings.backend == "external"):

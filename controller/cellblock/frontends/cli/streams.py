@@ -5,7 +5,7 @@ import select
 from enum import IntEnum
 
 from cellblock.errors import CellblockError, InvalidRequest, StorageError, TooLarge
-from cellblock.output.sanitiser import sanitise
+from cellblock.sanitiser import sanitise
 
 STDIN, STDOUT, STDERR = 0, 1, 2
 

@@ -17,7 +17,7 @@ from rich.tree import Tree
 
 from cellblock.frontends.cli import streams
 from cellblock.frontends.cli.streams import one_line
-from cellblock.output.sanitiser import sanitise
+from cellblock.sanitiser import sanitise
 
 if TYPE_CHECKING:
     from cellblock.models.notebooks import NotebookEdited

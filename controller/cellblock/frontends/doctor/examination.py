@@ -7,14 +7,14 @@ import socket
 import time
 from collections.abc import AsyncGenerator, AsyncIterator, Iterator
 from contextlib import aclosing, asynccontextmanager, contextmanager, suppress
+from importlib import resources
 from ipaddress import ip_address, ip_network
-from pathlib import Path
 from typing import Any
 
+from cellblock.backends.docker.engine import engine
+from cellblock.client.transport import Transport, transport_for
 from cellblock.errors import CallFailed, CellblockError, NotFound
 from cellblock.frontends.doctor.report import Check, Report
-from cellblock.frontends.transport import Transport, transport_for
-from cellblock.gateway.engine import engine
 from cellblock.models import operations as ops
 from cellblock.models.base import Nothing
 from cellblock.models.calls import BashRequest, Cell, Chunk, ExecuteRequest, Progress, Result
@@ -29,6 +29,7 @@ FULL_LANDLOCK = 6
 RESTART = "Run `cellblock gateway stop` (under compose, scripts/up) to get a new gateway."
 POLICY = f"Undo any change to the container's policy, as in compose.yaml. {RESTART}"
 IMAGE = f"Use cellblock's own image, or one built on it that leaves its files alone. {RESTART}"
+PROBES = resources.files("cellblock.injected") / "probes.py"
 GUARANTEES = {
     "network": ("There is no interface but loopback.", POLICY),
     "proxy": ("A host outside allow_hosts is refused.", f"See that the proxy runs. {RESTART}"),
@@ -135,7 +136,7 @@ class Visit:
     async def _call(
         self, role: str, probes: Probes
     ) -> AsyncIterator[AsyncIterator[Progress | Result]]:
-        source = f"{Path(__file__).with_name('probes.py').read_text()}\nrun({probes!r})"
+        source = f"{PROBES.read_text()}\nrun({probes!r})"
         session = f"{self._prefix}-{role}"
         if self._description.tool_mode == "bash-only":
             command = f"python3 -P -c {shlex.quote(source)}"

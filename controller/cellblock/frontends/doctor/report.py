@@ -5,7 +5,7 @@ from typing import Literal, Self
 from pydantic import Field
 
 from cellblock.models.base import Response
-from cellblock.output.sanitiser import sanitise
+from cellblock.sanitiser import sanitise
 
 
 class Check(Response):

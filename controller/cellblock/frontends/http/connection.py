@@ -2,8 +2,8 @@
 
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
+from cellblock.client import wire
 from cellblock.errors import InvalidRequest
-from cellblock.frontends import wire
 
 MAX_HEAD_BYTES = 128 << 10
 

@@ -8,7 +8,7 @@ from typing import Any
 from starlette.types import Send
 
 from cellblock import audit
-from cellblock.frontends import wire
+from cellblock.client import wire
 from cellblock.frontends.http.gate import foreseen
 
 KEEP_ALIVE_SECONDS = 10.0

@@ -11,8 +11,8 @@ from starlette.responses import Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from cellblock import audit
+from cellblock.client import wire
 from cellblock.errors import CellblockError, Refused, TooLarge, Unauthorized
-from cellblock.frontends import wire
 from cellblock.frontends.http.metrics import Metrics
 
 # Else a client with no token could push the record of what ran out of the rotated log.

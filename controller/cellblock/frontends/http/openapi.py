@@ -6,7 +6,7 @@ from typing import Any, get_args
 from pydantic import BaseModel
 from pydantic.json_schema import JsonSchemaMode, models_json_schema
 
-from cellblock.frontends import wire
+from cellblock.client import wire
 from cellblock.models.base import Done
 from cellblock.models.calls import Progress
 from cellblock.models.operations import Operation

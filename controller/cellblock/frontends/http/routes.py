@@ -15,13 +15,13 @@ from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from cellblock import audit
+from cellblock.cancellation import to_the_end
+from cellblock.client import wire
 from cellblock.controller import Controller
 from cellblock.errors import Conflict, InvalidRequest, NotFound, explain
-from cellblock.frontends import wire
 from cellblock.frontends.http import openapi
 from cellblock.frontends.http.events import EventStream
 from cellblock.frontends.http.metrics import Metrics
-from cellblock.kernel.stop import to_the_end
 from cellblock.models.base import Done, Nothing
 from cellblock.models.operations import LIST_SESSIONS, OPERATIONS, Operation
 

@@ -16,6 +16,7 @@ from starlette.routing import Route
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from cellblock import audit
+from cellblock.client.token import server_token
 from cellblock.controller import Controller
 from cellblock.errors import CellblockError, InvalidSetting
 from cellblock.frontends.http.connection import Connection
@@ -23,7 +24,6 @@ from cellblock.frontends.http.gate import Gate
 from cellblock.frontends.http.metrics import Metrics
 from cellblock.frontends.http.routes import Routes, no_such_route
 from cellblock.frontends.mcp import http_app
-from cellblock.frontends.token import server_token
 from cellblock.models.base import Nothing
 from cellblock.models.operations import WARM_UP
 from cellblock.settings import Settings

@@ -12,7 +12,7 @@ from cellblock.settings import XCSH_VARIABLES, Settings
 if TYPE_CHECKING:
     from starlette.types import ASGIApp
 
-    from cellblock.frontends.transport import Transport
+    from cellblock.client.transport import Transport
 
 
 def serve_stdio(settings: Settings) -> None:

@@ -14,10 +14,10 @@ from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from cellblock import audit
+from cellblock.client.transport import Transport
 from cellblock.errors import CellblockError
 from cellblock.frontends.mcp.server import HUNG_UP, Context, WarmUp, server_for
 from cellblock.frontends.tools import AsyncTools
-from cellblock.frontends.transport import Transport
 from cellblock.models import operations as ops
 from cellblock.models.sessions import SessionRef
 from cellblock.settings import Settings

@@ -12,10 +12,10 @@ from mcp import MCPError, types
 from mcp.server import Server, ServerRequestContext
 
 from cellblock import audit
+from cellblock.client.transport import Transport
 from cellblock.errors import Busy, CellblockError, GatewayError
 from cellblock.frontends.mcp.results import render
 from cellblock.frontends.tools import TOOLS, AsyncTools, ToolResult
-from cellblock.frontends.transport import Transport
 from cellblock.models import operations as ops
 from cellblock.models.base import Done, Nothing
 from cellblock.models.calls import CellState, Chunk, Progress

@@ -13,9 +13,9 @@ from typing import Any
 from mcp.server.stdio import stdio_server
 
 from cellblock import audit
+from cellblock.client.transport import transport_for
 from cellblock.frontends.mcp.server import WarmUp, server_for
 from cellblock.frontends.tools import AsyncTools
-from cellblock.frontends.transport import transport_for
 from cellblock.settings import Settings
 
 

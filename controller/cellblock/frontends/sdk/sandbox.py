@@ -4,12 +4,12 @@ import secrets
 from contextlib import suppress
 from typing import Any, Self
 
+from cellblock.client.transport import transport_for
 from cellblock.errors import CellblockError, InvalidSetting
 from cellblock.frontends.sdk.arguments import AnyPath
 from cellblock.frontends.sdk.session import AsyncSession
 from cellblock.frontends.sdk.stores import AsyncArtifacts, AsyncFiles, AsyncNotebooks
 from cellblock.frontends.tools import AsyncTools
-from cellblock.frontends.transport import transport_for
 from cellblock.models import operations as ops
 from cellblock.models.base import Nothing
 from cellblock.models.gateways import GatewayStatus

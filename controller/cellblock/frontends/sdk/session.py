@@ -4,9 +4,9 @@ from collections.abc import AsyncGenerator, Sequence
 from contextlib import suppress
 from typing import Any, Self
 
+from cellblock.client.transport import Transport
 from cellblock.errors import NotFound
 from cellblock.frontends.sdk.arguments import AnyPath, Cells, as_text
-from cellblock.frontends.transport import Transport
 from cellblock.models import operations as ops
 from cellblock.models.calls import BashRequest, ExecuteRequest, Progress, Result
 from cellblock.models.sessions import CheckpointRequest, SessionRef

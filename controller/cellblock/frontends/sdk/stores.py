@@ -7,9 +7,9 @@ from contextlib import aclosing, suppress
 from pathlib import Path
 from typing import Any, BinaryIO
 
+from cellblock.client.transport import Transport
 from cellblock.errors import InvalidRequest, StorageError
 from cellblock.frontends.sdk.arguments import AnyPath, as_text
-from cellblock.frontends.transport import Transport
 from cellblock.models import operations as ops
 from cellblock.models.artifacts import Artifact, ArtifactPage, ArtifactRead, ArtifactRef
 from cellblock.models.base import Nothing

@@ -7,10 +7,10 @@ from contextlib import aclosing, suppress
 from dataclasses import dataclass, field
 from typing import Any
 
+from cellblock.client.transport import Transport
 from cellblock.errors import CellblockError, InvalidRequest
 from cellblock.frontends.tools.descriptions import descriptions
 from cellblock.frontends.tools.table import OWN, TOOLS, Operation
-from cellblock.frontends.transport import Transport
 from cellblock.models import operations as ops
 from cellblock.models.artifacts import ArtifactPage
 from cellblock.models.base import Nothing, Response

@@ -5,7 +5,7 @@ import shutil
 import tempfile
 from contextlib import suppress
 
-from cellblock_gateway import linux
+from cellblock_gateway.system import linux
 
 PRIVATE_ROOTS = ("/tmp", "/outbox")
 

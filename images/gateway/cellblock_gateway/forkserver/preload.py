@@ -10,8 +10,8 @@ from collections import deque
 from collections.abc import Callable
 from functools import partial
 
-from cellblock_gateway import cgroup
 from cellblock_gateway.kernel import forksafety
+from cellblock_gateway.system import cgroup
 
 HOME = "/tmp/forkserver"
 

@@ -13,11 +13,11 @@ from typing import Any, NamedTuple
 
 import orjson
 
-from cellblock_gateway import linux, tags
 from cellblock_gateway.channel import Channel
 from cellblock_gateway.forkserver import folders, preload
 from cellblock_gateway.forkserver.watchdog import Watchdog
 from cellblock_gateway.kernel import forksafety
+from cellblock_gateway.system import linux, process_tags
 
 # Preloading would hold up the gateway's start and the first kernel, so it waits this long for them.
 FIRST_KERNEL_SECONDS = 2
@@ -35,7 +35,7 @@ class ForkServer:
         self._gateway = Channel(link)
         self._preloader = preloader
         self._watchdog = Watchdog()
-        self._last_tag = tags.FIRST
+        self._last_tag = process_tags.FIRST
         self._live: set[int] = set()
         self._watched: dict[int, Watched] = {}
         self._causes: dict[int, str] = {}
@@ -74,7 +74,7 @@ class ForkServer:
 
     def _fork(self, request: dict[str, Any]) -> list[int] | None:
         # Only the very first kernel may hurry, since it then has to load its own libraries.
-        in_a_hurry = request["in_a_hurry"] and request["tag"] == tags.FIRST - 1
+        in_a_hurry = request["in_a_hurry"] and request["tag"] == process_tags.FIRST - 1
         while self._preloader.steps and not in_a_hurry:
             self._preloader.step()
         descriptors = self._gateway.take_descriptors(3)
@@ -99,7 +99,7 @@ class ForkServer:
             self._report(pid, self._exits[pid, tag])
 
     def _signal(self, request: int, pid: int, tag: int, number: int) -> None:
-        if tags.of(pid) == tag:
+        if process_tags.of(pid) == tag:
             with suppress(ProcessLookupError):
                 os.killpg(pid, number)
         self._gateway.tell(request=request, answer=None)
@@ -118,15 +118,21 @@ class ForkServer:
         if any(watched.tag == tag for watched in self._watched.values()):
             self._causes.setdefault(tag, cause)
         stopped: set[int] = set()
-        while found := {pid for pid, worn in tags.processes() if worn not in self._live} - stopped:
+        while (
+            found := {pid for pid, worn in process_tags.processes() if worn not in self._live}
+            - stopped
+        ):
             _signal_all(found, signal.SIGSTOP)
             stopped |= found
         _signal_all(stopped, signal.SIGKILL)
 
+    def _strays(self) -> set[int]:
+        return {pid for pid, tag in process_tags.processes() if tag not in self._live}
+
     def _reap(self) -> None:
         with suppress(ChildProcessError):
             while child := os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT):
-                pid, tag = child.si_pid, tags.of(child.si_pid)
+                pid, tag = child.si_pid, process_tags.of(child.si_pid)
                 code = os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
                 if pid in self._watched:
                     self._report(pid, code)
@@ -178,7 +184,7 @@ def main(link: socket.socket) -> None:
 
     gc.enable()
     process.preloaded = preloader.packages
-    tags.wear(request["tag"])
+    process_tags.assign(request["tag"])
     linux.prctl(linux.PR_SET_DUMPABLE, 1)  # setuid() took away the kernel's own /proc files.
     forksafety.reopen(preloader.open_files)
     folders.move_in(request["family"])

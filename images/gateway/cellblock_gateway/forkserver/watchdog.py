@@ -4,8 +4,8 @@ import time
 from collections import Counter
 from collections.abc import Iterator
 
-from cellblock_gateway import cgroup, tags
-from cellblock_gateway.forkserver.growth import NOTICEABLE, Growth
+from cellblock_gateway.forkserver.oom_ranking import NOTICEABLE, Growth
+from cellblock_gateway.system import cgroup, process_tags
 
 PATROL_SECONDS = 0.05
 # A kernel that rewrites its data copies gigabytes a second away from its rescue copy.
@@ -52,8 +52,8 @@ class Watchdog:
     def _hoarder_of_pids(self) -> Iterator[tuple[int, str]]:
         if cgroup.pids_used() >= PID_PRESSURE * self._pid_limit:
             tasks: Counter[int] = Counter()
-            for pid, tag in tags.processes():
-                if status := tags.status(pid):
+            for pid, tag in process_tags.processes():
+                if status := process_tags.status(pid):
                     tasks[tag] += int(status[17])
             for tag, count in tasks.most_common(1):
                 if count >= self._pid_limit / 4:

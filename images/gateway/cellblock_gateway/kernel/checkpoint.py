@@ -9,9 +9,9 @@ from typing import Any
 
 import orjson
 
-from cellblock_gateway import linux, tags
 from cellblock_gateway.channel import Channel
 from cellblock_gateway.kernel import forksafety
+from cellblock_gateway.system import linux, process_tags
 
 
 def fork_away(reply_to: int, prepare: Callable[[], None]) -> bool:
@@ -52,7 +52,7 @@ def sleep(link: int, files: forksafety.OpenFiles) -> tuple[dict[str, Any], list[
         descriptors = gateway.take_descriptors(3)
 
         def prepare(request: dict[str, Any] = request) -> None:
-            tags.wear(request["tag"])
+            process_tags.assign(request["tag"])
             forksafety.reopen(files)
             if request["is_new_session"]:
                 linux.landlock({"/": 0})  # No new rule on files; it is shut off from its origin.

@@ -10,7 +10,7 @@ import sys
 import threading
 from collections.abc import Collection, Iterator
 
-from cellblock_gateway import tags
+from cellblock_gateway.system import process_tags
 
 # Libraries that start their thread pools anew after a fork, or have none that lingers.
 _FORK_SAFE = re.compile(
@@ -76,9 +76,9 @@ def _starts_threads(library: str) -> bool:
 
 def _processes() -> Iterator[str]:
     # Just after a restore, the parent is a go-between with this tag that has yet to finish exiting.
-    own, not_children = tags.of(os.getpid()), (os.getpid(), os.getppid())
-    for pid, tag in tags.processes():
-        if tag == own and pid not in not_children and tags.status(pid):
+    own, not_children = process_tags.of(os.getpid()), (os.getpid(), os.getppid())
+    for pid, tag in process_tags.processes():
+        if tag == own and pid not in not_children and process_tags.status(pid):
             yield f"a child process (pid {pid})"
 
 

@@ -10,7 +10,7 @@ import re
 import select
 from contextlib import suppress
 
-from cellblock_gateway import cgroup, linux
+from cellblock_gateway.system import cgroup, linux
 
 Span = tuple[int, int]  # An address and a size.
 

@@ -14,13 +14,13 @@ from typing import Any, NoReturn
 import orjson
 from traitlets.config import Config
 
-from cellblock_gateway import tags
 from cellblock_gateway.channel import Channel
 from cellblock_gateway.kernel import checkpoint, forksafety, pages, streams
 from cellblock_gateway.kernel.kernel import IDLE_OOM_SCORE, Kernel
 from cellblock_gateway.kernel.loop import Loop
 from cellblock_gateway.kernel.messenger import Messenger
 from cellblock_gateway.kernel.signals import OWN_TASK, Signals
+from cellblock_gateway.system import process_tags
 
 # Variables that Python or a preloaded library has already read.
 READ_AT_START = (
@@ -145,7 +145,7 @@ class KernelProcess:
             return
 
         def let_go() -> None:
-            tags.wear(tag)
+            process_tags.assign(tag)
             forksafety.reopen(files)
             self._loop.remove_reader(messenger.channel.socket.fileno())
             messenger.disconnect()

@@ -1,0 +1,1 @@
+"""The artifact store, and reading an artifact by pages."""

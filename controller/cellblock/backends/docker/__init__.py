@@ -1,0 +1,1 @@
+"""The `docker` backend, which starts the sandbox as a container."""

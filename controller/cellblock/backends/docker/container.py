@@ -1,0 +1,165 @@
+"""The `docker` backend: our gateway, in a container that the controller starts."""
+
+import asyncio
+import secrets
+from functools import partial
+from typing import Any
+
+from cellblock.backends import door, policy
+from cellblock.backends.backend import in_background
+from cellblock.backends.coordinator import Record, SharedBackend
+from cellblock.backends.docker import tunnel
+from cellblock.backends.docker.engine import engine, remove_labelled
+from cellblock.backends.docker.image import ensure_image, image_tag
+from cellblock.errors import GatewayError, NotFound
+from cellblock.gateway.gateway import Gateway
+from cellblock.storage import locked
+from cellblock.workspace import Protected
+
+POLICY_SETTINGS = {
+    *("read_only", "hide", "preload", "allow_hosts", "gateway_route", "gateway_idle_timeout"),
+    *("memory", "tmp_size", "cpus", "pids", "runtime"),
+}
+THROUGH_EXEC = "exec:"
+
+
+class DockerBackend(SharedBackend):
+    _scanned: list[Protected] | None = None
+    _first_output: Any = None
+    _tunnel: tunnel.Tunnel | None = None
+
+    def policy(self) -> object:
+        chosen = self.settings.model_dump(include=POLICY_SETTINGS)
+        return image_tag(self.settings), chosen, policy.data_mounts(self.settings)
+
+    async def logs(self) -> str:
+        def read(container: str) -> str:
+            with engine() as api:
+                return str(api.logs(container, tail=500).decode(errors="replace"))
+
+        if not (record := self.record()) or not await self.health():
+            raise NotFound("No gateway is running for this workspace.")
+        return await in_background(partial(read, record.handle))
+
+    async def close(self) -> None:
+        await super().close()
+        self._close_tunnel()
+
+    async def _address(self, record: Record) -> str:
+        if record.url != THROUGH_EXEC:
+            return record.url
+        if not self._tunnel or self._tunnel.container != record.handle:
+            self._close_tunnel()
+            self._tunnel = tunnel.Tunnel(record.handle)
+        return self._tunnel.url
+
+    async def _launch(self, record: Record) -> None:
+        with self.trace.phase("image"):
+            async with locked(self.settings.home / "image.lock"):
+                for name in ["gateway", "proxy"] if self.settings.allow_hosts else ["gateway"]:
+                    await in_background(partial(ensure_image, self.settings, name))
+        with self.trace.phase("container"):
+            await in_background(partial(self._run, record))
+
+    def _run(self, record: Record) -> None:
+        settings = self.settings
+        self._scanned = self.workspace.protections.scan()
+        entrance = door.shared_folder(self.folder / "door")
+        door.admit(entrance, record.token)
+        mounts = [
+            *policy.workspace_mounts(self.workspace.root, self._scanned, self.folder / "blanks"),
+            *policy.data_mounts(settings),
+            policy.bind(entrance, "/run/cellblock/door"),
+            policy.bind(door.shared_folder(self.folder / "outbox"), "/outbox"),
+            {"Type": "volume", "Target": "/packages"},
+        ]
+        environment = {
+            "CELLBLOCK_PRELOAD": ",".join(settings.preload),
+            "CELLBLOCK_IDLE_EXIT": str(settings.gateway_idle_timeout),
+        }
+        with engine() as api:
+            info = api.info()
+            config = policy.host_config(settings, info["NCPU"]) | {"Mounts": mounts}
+            record.url = f"unix://{entrance / door.SOCKET}"
+            if tunnel.is_needed(settings, info):
+                tunnel.docker_command()  # Without it, there is no use in starting anything.
+                record.url, environment["CELLBLOCK_SOCKET"] = THROUGH_EXEC, tunnel.SOCKET_INSIDE
+            if settings.allow_hosts:
+                environment |= self._proxy_environment()
+                # Shared in this way, a volume is removed with whichever container ends last.
+                config["VolumesFrom"] = [f"{self._run_proxy(api)}:ro"]
+            record.handle = self._create(api, "gateway", environment, config)
+            # A container that removes itself takes its log along, so this listens from the start.
+            self._first_output = api.attach(record.handle, stream=True)
+            api.start(record.handle)
+
+    def _run_proxy(self, api: Any) -> str:
+        refusals = door.shared_folder(self.folder / "refusals")
+        mounts = [
+            {"Type": "volume", "Target": "/egress"},  # In a VM, only a volume can hold a socket.
+            policy.bind(refusals, "/run/cellblock/refusals"),  # Where code cannot go.
+        ]
+        config = policy.proxy_config() | {"Mounts": mounts}
+        proxy = self._create(api, "proxy", self._proxy_environment(), config)
+        api.start(proxy)
+        return proxy
+
+    def _proxy_environment(self) -> dict[str, str]:
+        return {
+            "CELLBLOCK_ALLOW_HOSTS": ",".join(self.settings.allow_hosts),
+            "CELLBLOCK_TETHER": "/egress/tether.sock",
+        }
+
+    def _create(self, api: Any, role: str, environment: object, config: dict[str, Any]) -> str:
+        container = api.create_container(
+            image_tag(self.settings, role),
+            name=f"cellblock-{role}-{self.key}-{secrets.token_hex(2)}",
+            labels={f"cellblock.{role}": self.key, "cellblock.workspace": str(self.workspace.root)},
+            environment=environment,
+            host_config=config | {"AutoRemove": True},
+            use_config_proxy=False,  # It would copy the user's proxy credentials in.
+        )
+        return str(container["Id"])
+
+    async def _started(self, record: Record) -> Gateway:
+        try:
+            gateway = await super()._started(record)
+        finally:
+            self._stop_listening()
+        if not gateway.is_ours:
+            raise GatewayError("The `image` setting must name an image built on cellblock's own.")
+        return gateway
+
+    async def _is_fit(self, gateway: Gateway) -> bool:
+        scanned, self._scanned = self._scanned, None
+        return not await asyncio.to_thread(self.guard.breaches, gateway.about, scanned)
+
+    async def _last_words(self, record: Record) -> str | None:
+        def look() -> str | None:
+            with engine() as api:
+                if api.containers(filters={"id": record.handle}):
+                    return None
+            return b"".join(self._first_output).decode(errors="replace")[-2000:]
+
+        return await in_background(look)
+
+    async def _remove(self, record: Record | None) -> bool:
+        def remove() -> bool:
+            with engine() as api:
+                was_running = remove_labelled(api, f"cellblock.gateway={self.key}")
+                if self.settings.allow_hosts:
+                    remove_labelled(api, f"cellblock.proxy={self.key}")
+                return was_running
+
+        self._stop_listening()
+        return await in_background(remove)
+
+    def _close_tunnel(self) -> None:
+        if self._tunnel:
+            self._tunnel.close()
+        self._tunnel = None
+
+    def _stop_listening(self) -> None:
+        if self._first_output:
+            self._first_output._response.close()
+        self._first_output = None

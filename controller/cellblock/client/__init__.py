@@ -1,0 +1,1 @@
+"""How a front door reaches a controller: in this process, or over HTTP."""

@@ -1,0 +1,34 @@
+"""How a front door reaches a controller: in this process, or over HTTP."""
+
+from collections.abc import AsyncGenerator, AsyncIterable
+from typing import Protocol
+
+from cellblock.models.artifacts import ArtifactRef
+from cellblock.models.calls import Progress
+from cellblock.models.files import FileInfo, FileRef
+from cellblock.models.operations import Answer, Asked, Operation
+from cellblock.settings import Settings
+
+
+class Transport(Protocol):
+    """`Controller` is one, and says what each method does."""
+
+    async def perform(self, operation: Operation[Asked, Answer], request: Asked) -> Answer: ...
+    def stream(
+        self, operation: Operation[Asked, Answer], request: Asked
+    ) -> AsyncGenerator[Progress | Answer, None]: ...
+    def download(self, source: ArtifactRef | FileRef) -> AsyncGenerator[bytes, None]: ...
+    async def upload(
+        self, target: FileRef, blocks: AsyncIterable[bytes], size: int = 0
+    ) -> FileInfo: ...
+    async def close(self) -> None: ...
+
+
+def transport_for(settings: Settings, *, keeps_spare: bool = True) -> Transport:
+    if settings.url:
+        from cellblock.client.remote import Remote
+
+        return Remote(settings)
+    from cellblock.controller import Controller
+
+    return Controller(settings, keeps_spare=keeps_spare)

@@ -1,0 +1,1 @@
+"""Code that the controller sends into a sandbox, and that runs there."""

@@ -1,0 +1,147 @@
+"""Kernel Gateway on a Unix socket, with our kernels behind its usual API."""
+
+import asyncio
+import gc
+import hashlib
+import hmac
+import math
+import os
+import secrets
+import socket
+import time
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import uvloop
+from jupyter_client.kernelspec import KernelSpecManager
+from jupyter_server.auth.identity import User
+from jupyter_server.base.handlers import APIHandler
+from kernel_gateway.auth.identity import GatewayIdentityProvider
+from kernel_gateway.gatewayapp import KernelGatewayApp
+from tornado import httpserver, netutil, web
+
+from cellblock_gateway.server import mounts
+from cellblock_gateway.server.connection import Connection
+from cellblock_gateway.server.forks import ForkRefused, ForkServer
+from cellblock_gateway.server.kernels import Kernels
+from cellblock_gateway.system import linux
+
+DOOR = Path("/run/cellblock/door")
+HOME = "/tmp/gateway"
+INSTANCE = secrets.token_hex(8)
+PATROL_SECONDS = 0.25
+
+
+class TokenDigest(GatewayIdentityProvider):
+    """Only the token's digest is in the container, so the token cannot leak from it."""
+
+    @property
+    def auth_enabled(self) -> bool:
+        return True
+
+    def get_user(self, handler: web.RequestHandler) -> User | None:
+        token = handler.request.headers.get("Authorization", "").removeprefix("token ")
+        digest = hashlib.sha256(token.encode()).hexdigest().encode()
+        with suppress(OSError):
+            if hmac.compare_digest(digest, (DOOR / "token.sha256").read_bytes()):
+                return User("controller")
+        return None
+
+
+class KernelSpecs(KernelSpecManager):
+    """The one kernel's metadata tells a controller what this gateway can do, and how it stands."""
+
+    def get_all_specs(self) -> dict[str, Any]:
+        about = {
+            "instance": INSTANCE,
+            "capabilities": ["contained", "kill", "leases", "checkpoints"],
+            "landlock": linux.landlock_abi(),
+            "rescue_is_due": Gateway.instance().kernel_manager.rescue_is_due,
+            "mounts": mounts.current(),
+            "lost_mounts": mounts.lost(),
+        }
+        spec = {"display_name": "Python 3", "language": "python", "argv": []}
+        spec_with_metadata = spec | {"metadata": {"cellblock": about}}
+        return {"python3": {"name": "python3", "spec": spec_with_metadata, "resources": {}}}
+
+
+class ActionHandler(APIHandler):
+    """What the Jupyter API has no words for."""
+
+    @web.authenticated
+    async def post(self, kernel_id: str, action: str) -> None:
+        kernels = self.kernel_manager
+        assert isinstance(kernels, Kernels)
+        kernel, name = kernels.find(kernel_id), (self.get_json_body() or {}).get("name")
+        label = None
+        try:
+            if action == "kill":
+                await kernel.process.kill()
+            elif action == "restart":
+                await kernels.restart_kernel(kernel_id)
+            elif action == "fork":
+                kernel = kernels.find(await kernels.fork_kernel(kernel))
+            else:
+                async with kernel.changing:
+                    if action == "restore":
+                        label = await kernel.restore(name)
+                    else:
+                        await kernel.checkpoint(str(name))
+        except ForkRefused as refusal:
+            self.set_status(409)
+            await self.finish({"message": str(refusal)})
+        else:
+            await self.finish(kernel.model() | {"label": label})
+
+
+class Gateway(KernelGatewayApp):
+    kernel_manager: Kernels
+
+    def init_webapp(self) -> None:
+        super().init_webapp()
+        actions = r"/api/cellblock/kernels/([\w-]+)/(kill|checkpoint|restore|restart|fork)"
+        self.web_app.add_handlers(".*", [(actions, ActionHandler)])
+
+    def init_http_server(self) -> None:
+        # An engine in a VM cannot share a socket with the host, and is given another place for it.
+        path = os.environ.get("CELLBLOCK_SOCKET", str(DOOR / "gateway.sock"))
+        self.http_server = httpserver.HTTPServer(self.web_app)
+        self.http_server.add_socket(netutil.bind_unix_socket(path, mode=0o666, backlog=1024))
+
+    def init_signal(self) -> None:
+        """A signal ends this process, and with it the container. There is nothing to save."""
+
+
+async def serve(link: socket.socket) -> None:
+    app = Gateway.instance(
+        kernel_manager_class=Kernels,
+        kernel_spec_manager_class=KernelSpecs,
+        kernel_websocket_connection_class=Connection,
+        identity_provider_class=TokenDigest,
+        ws_ping_interval=0,  # A Unix socket says by itself when its other end is gone.
+        log_level="WARN",
+    )
+    app.initialize(["--JupyterWebsocketPersonality.list_kernels=True"])
+    app.kernel_manager.server = ForkServer(link)
+    gc.freeze()
+    gc.enable()
+    print("The gateway is ready.", flush=True)
+    await patrol(app.kernel_manager, float(os.environ.get("CELLBLOCK_IDLE_EXIT", math.inf)))
+
+
+async def patrol(kernels: Kernels, idle_exit: float) -> None:
+    """Returns when the gateway should end."""
+    while len(kernels) or time.monotonic() < kernels.last_ended + idle_exit:
+        await asyncio.sleep(PATROL_SECONDS)
+        if lost := mounts.lost():
+            print(f"The workspace's protection no longer holds for {lost!a}.", flush=True)
+            return
+        await kernels.enforce_leases()
+
+
+def main(link: socket.socket) -> None:
+    os.mkdir(HOME, 0o700)
+    os.environ["HOME"] = HOME
+    with asyncio.Runner(loop_factory=uvloop.new_event_loop) as runner:
+        runner.run(serve(link))

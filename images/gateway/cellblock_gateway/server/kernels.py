@@ -1,0 +1,85 @@
+"""The gateway's table of kernels, behind the methods that Jupyter's REST handlers call."""
+
+import time
+import uuid
+from typing import Any
+
+from jupyter_server.services.kernels.kernelmanager import MappingKernelManager
+from tornado.web import HTTPError
+
+from cellblock_gateway.server.forks import ForkRefused, ForkServer
+from cellblock_gateway.server.kernel import Kernel
+from cellblock_gateway.server.link import Link
+
+
+class Kernels(MappingKernelManager):
+    """Jupyter's own per-kernel manager is left out: it polls, sleeps, and restarts a dead kernel
+    empty, all around ZeroMQ sockets that these kernels do not have."""
+
+    server: ForkServer
+
+    def __init__(self, **options: Any) -> None:
+        super().__init__(root_dir="/", **options)
+        # Whoever is starting the gateway needs time to send a first call.
+        self.last_ended = time.monotonic() + 10
+
+    async def start_kernel(self, kernel_name: str, **_: Any) -> str:  # type: ignore[override]
+        try:
+            return await self._add(
+                uuid.uuid4().hex[:16], self.server.link, in_a_hurry=kernel_name == "python3-now"
+            )
+        except (ForkRefused, OSError) as error:
+            raise HTTPError(500, f"No kernel could be forked: {error}") from None
+
+    async def fork_kernel(self, origin: Kernel) -> str:
+        name = ""  # No client can give a checkpoint this name.
+        async with origin.changing:
+            await origin.checkpoint(name)
+            try:
+                copy = (await origin.checkpoints.find(name)).fork
+                kernel_id = await self._add(origin.family, copy.link, is_new_session=True)
+            finally:
+                origin.checkpoints.drop(name)
+        self.find(kernel_id).inherit_from(origin)
+        return kernel_id
+
+    async def shutdown_kernel(self, kernel_id: str, **_: Any) -> None:  # type: ignore[override]
+        kernel = self.find(kernel_id)
+        del self._kernels[kernel_id]
+        self.last_ended = time.monotonic()
+        async with kernel.changing:
+            await kernel.end()
+        if all(other.family != kernel.family for other in self._kernels.values()):
+            self.server.ask("clean", family=kernel.family)
+
+    async def interrupt_kernel(self, kernel_id: str) -> None:  # type: ignore[override]
+        await self.find(kernel_id).interrupt()
+
+    async def restart_kernel(self, kernel_id: str, **_: Any) -> None:  # type: ignore[override]
+        async with (kernel := self.find(kernel_id)).changing:
+            await kernel.restart()
+
+    def kernel_model(self, kernel_id: str) -> dict[str, Any]:
+        return self.find(kernel_id).model()
+
+    def find(self, kernel_id: str) -> Kernel:
+        self._check_kernel_id(kernel_id)
+        kernel: Kernel = self._kernels[kernel_id]
+        return kernel
+
+    @property
+    def rescue_is_due(self) -> bool:
+        return any(kernel.checkpoints.rescue_is_due for kernel in self._kernels.values())
+
+    async def enforce_leases(self) -> None:
+        for kernel in list(self._kernels.values()):
+            if kernel.is_abandoned and kernel.kernel_id in self:
+                await self.shutdown_kernel(kernel.kernel_id)
+            elif kernel.is_overdue:
+                await kernel.process.kill()
+
+    async def _add(self, family: str, template: Link, **request: Any) -> str:
+        kernel = Kernel(str(uuid.uuid4()), family, self.server)
+        kernel.process = await kernel.launch(template, **request)
+        self._kernels[kernel.kernel_id] = kernel
+        return kernel.kernel_id

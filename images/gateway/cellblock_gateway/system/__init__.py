@@ -1,0 +1,1 @@
+"""What Linux offers that the standard library does not wrap."""
