@@ -34,13 +34,13 @@ services:
     ports: ["${CELLBLOCK_BIND:-127.0.0.1}:${CELLBLOCK_PORT:-8750}:8750"]
     environment:
       CELLBLOCK_SERVER_HOSTS: controller,${CELLBLOCK_SERVER_HOSTS:-}
-      CELLBLOCK_MAX_SESSIONS: ${CELLBLOCK_MAX_SESSIONS:-32}
-      CELLBLOCK_IDLE_TIMEOUT: ${CELLBLOCK_IDLE_TIMEOUT:-3600}
       CELLBLOCK_ALLOW_HOSTS: ${CELLBLOCK_ALLOW_HOSTS:-}
       # If compose.override.yaml was made for other values, the controller refuses to start.
       ASKED_FOR: ${CELLBLOCK_WORKSPACE:-}|${CELLBLOCK_READ_ONLY:-}|${CELLBLOCK_HIDE:-}|${CELLBLOCK_MOUNTS:-}
       # These pass through from the host, or from .env, when they are set there.
       CELLBLOCK_TOKEN:
+      CELLBLOCK_MAX_SESSIONS:
+      CELLBLOCK_IDLE_TIMEOUT:
       CELLBLOCK_READ_ONLY:
       CELLBLOCK_HIDE:
       CELLBLOCK_MEMORY:

@@ -19,7 +19,6 @@ from cellblock.gateway.api import KernelGone, Unreachable
 from cellblock.gateway.gateway import Gateway
 from cellblock.injected import prelude
 from cellblock.kernel.connection import Connection
-from cellblock.trace import Trace
 
 
 class SteppedLoop(asyncio.SelectorEventLoop):
@@ -203,7 +202,7 @@ class PretendApi:
         await self._arrive()
         kernel = self._find(kernel_id)
         kernel.sockets.append(socket := Socket(kernel))
-        return Connection(socket, "client", Trace())
+        return Connection(socket, "client")
 
     async def close(self):
         pass

@@ -47,8 +47,10 @@ def describe(box):
 
 
 def test_a_gateway_is_shared_until_it_is_stopped_and_keeps_its_token_private(
-    open_box, place, ours, monkeypatch, capfd
+    open_box, place, ours, monkeypatch, caplog
 ):
+    for name in ("cellblock.ipc", "cellblock.startup"):
+        caplog.set_level("NOTSET", name)  # So that the level is put back afterwards.
     for name, value in {"PI_PYTHON_IPC_TRACE": "1", "PI_DEBUG_STARTUP": "1"}.items():
         monkeypatch.setenv(name, value)
     for name in ("OPENAI_API_KEY", "PI_SECRET", "UNLISTED", "PASSED_TOKEN", "PI_FIRST"):
@@ -58,7 +60,7 @@ def test_a_gateway_is_shared_until_it_is_stopped_and_keeps_its_token_private(
     record = json.loads(record_file(place).read_text())
     hushed = {name for name, value in eval(seen.stdout).items() if value == "hush"}
     assert hushed == {"OWN_KEY", "PASSED_TOKEN", "PI_FIRST"}
-    traced = capfd.readouterr().err
+    traced = caplog.text
     assert "send 'execute_request'" in traced and "receive 'execute_reply'" in traced
     assert "gateway took" in traced and "kernel took" in traced
     assert record["token"] not in traced + seen.stdout + record["url"] and "hush" not in traced

@@ -1,10 +1,13 @@
 import re
+import subprocess
+import sys
+from typing import Literal, get_origin, get_type_hints
 
 import pytest
 
 from cellblock.backends.environment import filtered
 from cellblock.errors import InvalidSetting
-from cellblock.settings import XCSH_VARIABLES, Settings
+from cellblock.settings import XCSH_VARIABLES, SettingKeywords, Settings
 from examples import DOCS
 
 PAGE = DOCS / "settings.md"
@@ -12,9 +15,10 @@ PAGE = DOCS / "settings.md"
 
 @pytest.fixture(autouse=True)
 def config(tmp_path, monkeypatch):
-    monkeypatch.setenv("CELLBLOCK_HOME", str(tmp_path))
+    (tmp_path / "home").mkdir()
+    monkeypatch.setenv("CELLBLOCK_HOME", str(tmp_path / "home"))
     monkeypatch.delenv("CELLBLOCK_BASE_IMAGE", raising=False)
-    return tmp_path / "config.toml"
+    return tmp_path / "home/config.toml"
 
 
 def test_keywords_beat_variables_which_beat_the_file_which_beats_a_front_door(config, monkeypatch):
@@ -107,11 +111,41 @@ def test_a_bad_setting_is_named_with_what_it_accepts(config, text, error):
     assert "hush" not in str(raised.value)
 
 
-def test_the_docs_give_every_setting_with_its_default_and_every_variable():
+def test_the_sdks_keywords_are_the_settings():
+    keywords = get_type_hints(SettingKeywords)
+    assert keywords.keys() == Settings.model_fields.keys() - {"workspace"}
+    for name, field in Settings.model_fields.items():
+        if get_origin(field.annotation) is Literal or field.annotation is bool:
+            assert keywords[name] == field.annotation
+
+
+@pytest.mark.parametrize(
+    ("program", "printed"),
+    [
+        ("Sandbox()", "cellblock: building\n"),
+        ("Sandbox(log_level='warning')", ""),
+        ("logging.basicConfig(format='mine %(message)s'); Sandbox()", "mine building\n"),
+    ],
+)
+def test_progress_is_printed_once_unless_it_is_turned_off(tmp_path, program, printed):
+    (tmp_path / "workspace").mkdir()
+    code = (
+        f"import logging; from cellblock import Sandbox; {program}\n"
+        "logging.getLogger('cellblock.backends').info('building')"
+    )
+    ran = subprocess.run(
+        [sys.executable, "-c", code], cwd=tmp_path / "workspace", capture_output=True, text=True
+    )
+    assert ran.stderr == printed
+
+
+def test_the_docs_give_every_setting_with_its_default_and_every_variable(monkeypatch, tmp_path):
     rows = dict(re.findall(r"^\| `([a-z_]+)` \| (.*?) \|", PAGE.read_text(), re.MULTILINE))
     assert rows.keys() == Settings.model_fields.keys()
     written = {name: text.strip("`") for name, text in rows.items() if text.startswith("`")}
-    assert Settings(**written) == Settings()
+    monkeypatch.delenv("CELLBLOCK_HOME")
+    monkeypatch.setenv("HOME", str(tmp_path))
+    assert Settings(**written).model_dump() == Settings().model_dump()
     assert all(f"| `{variable}` |" in PAGE.read_text() for variable in XCSH_VARIABLES)
 
 

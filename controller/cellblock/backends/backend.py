@@ -12,6 +12,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, TypeVar
 
+from cellblock import log
 from cellblock.backends.environment import filtered
 from cellblock.backends.guard import Guard
 from cellblock.errors import GatewayError
@@ -19,7 +20,6 @@ from cellblock.gateway.api import REQUEST_SECONDS, Api
 from cellblock.gateway.gateway import Gateway
 from cellblock.settings import Settings
 from cellblock.storage import private_folder
-from cellblock.trace import Trace
 from cellblock.workspace import Workspace
 
 T = TypeVar("T")
@@ -32,7 +32,6 @@ class PythonUnusable(GatewayError):
 class Backend(ABC):
     def __init__(self, settings: Settings, workspace: Workspace) -> None:
         self.settings, self.workspace = settings, workspace
-        self.trace = Trace(settings.ipc_trace, settings.debug_startup)
         self.gateway: Gateway | None = None  # The last that answered.
         self._is_doubted = False
         self._connecting: asyncio.Task[Gateway] | None = None
@@ -102,7 +101,7 @@ class Backend(ABC):
 
     async def _connect(self) -> Gateway:
         self._is_doubted = True
-        with self.trace.phase("gateway"):
+        with log.phase("gateway"):
             gateway = await self._provide()
         self._is_doubted = False
         return gateway
@@ -110,7 +109,7 @@ class Backend(ABC):
     async def _greet(self, url: str, token: str | None, outbox: Path) -> Gateway:
         """The health check. One gateway stays one `Gateway` object for as long as it lives."""
         known = self.gateway
-        api = known.api if known and known.api.is_for(url, token) else Api(url, token, self.trace)
+        api = known.api if known and known.api.is_for(url, token) else Api(url, token)
         about: dict[str, Any] = {}
         seconds = min(REQUEST_SECONDS, self.settings.start_timeout)
         try:

@@ -14,7 +14,6 @@ from cellblock.client.token import server_token
 from cellblock.errors import CellblockError, GatewayError, InvalidSetting, Refused
 from cellblock.settings import Settings
 from cellblock.storage import stored_token
-from cellblock.trace import say
 from cellblock.workspace import Workspace
 
 PORT = 8750
@@ -116,5 +115,5 @@ if __name__ == "__main__":
     try:
         steps[sys.argv[1]](*sys.argv[2:])
     except CellblockError as error:
-        say(str(error))
+        print(f"cellblock: {error}", file=sys.stderr)
         sys.exit(1)

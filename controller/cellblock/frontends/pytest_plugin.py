@@ -27,7 +27,8 @@ def sandbox(
 
     root = request.config.rootpath
     workspace = root / os.path.expanduser(os.environ.get("CELLBLOCK_WORKSPACE", ""))
-    with Sandbox(**{"workspace": workspace} | sandbox_settings) as box:
+    settings: dict[str, Any] = {"workspace": workspace} | sandbox_settings
+    with Sandbox(**settings) as box:
         _record(box._inner.transport, partial(request.node.add_report_section, "call", "sandbox"))
         yield box
 

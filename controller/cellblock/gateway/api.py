@@ -15,7 +15,6 @@ from websockets.typing import Subprotocol
 from cellblock.errors import Conflict, GatewayError
 from cellblock.kernel import wire
 from cellblock.kernel.connection import Connection
-from cellblock.trace import Trace
 
 REQUEST_SECONDS = 10
 MAX_MESSAGE_BYTES = 129 << 20
@@ -35,8 +34,8 @@ class OutOfDescriptors(GatewayError):
 
 
 class Api:
-    def __init__(self, url: str, token: str | None, trace: Trace) -> None:
-        self.url, self.token, self._trace = url, token, trace
+    def __init__(self, url: str, token: str | None) -> None:
+        self.url, self.token = url, token
         self._headers = {"Authorization": f"token {token}"} if token else {}
         self._folder: int | None = None
         self._is_closed = False
@@ -113,7 +112,7 @@ class Api:
                 f"The gateway at {self.url} does not speak {wire.SUBPROTOCOL}. "
                 "Use Kernel Gateway 3 or Jupyter Server 2, or newer."
             )
-        return Connection(socket, client, self._trace)
+        return Connection(socket, client)
 
     async def close(self) -> None:
         self._is_closed = True

@@ -7,19 +7,19 @@ from contextlib import suppress
 from websockets.asyncio.client import ClientConnection
 from websockets.exceptions import ConnectionClosed
 
+from cellblock import log
 from cellblock.kernel import wire
 from cellblock.kernel.execution import cause_of_death
-from cellblock.trace import Trace
 
 # Past this much that nobody has taken, reading pauses, and in the end so does the kernel.
 INBOX_BYTES = 2 << 20
 
 
 class Connection:
-    def __init__(self, socket: ClientConnection, client: str, trace: Trace) -> None:
+    def __init__(self, socket: ClientConnection, client: str) -> None:
         self.death: str | None = None
         self.is_closed = False
-        self._socket, self._client, self._trace = socket, client, trace
+        self._socket, self._client = socket, client
         self._inbox: deque[tuple[wire.Message, int]] = deque()
         self._held = 0
         self._has_mail, self._has_room = asyncio.Event(), asyncio.Event()
@@ -32,7 +32,7 @@ class Connection:
     async def send(self, request: wire.Request, request_id: str = "") -> None:
         """A failure shows as the end of `receive`."""
         frame = wire.encode(request, request_id or wire.new_id(), self._client)
-        self._trace.message("send", request.kind, len(frame))
+        log.message("send", request.kind, len(frame))
         with suppress(ConnectionClosed):
             await self._socket.send(frame)
 
@@ -60,7 +60,7 @@ class Connection:
             while True:
                 frame = await self._socket.recv(decode=False)
                 message = wire.decode(frame)
-                self._trace.message("receive", message.kind, len(frame))
+                log.message("receive", message.kind, len(frame))
                 self.death = self.death or cause_of_death(message)
                 self._inbox.append((message, len(frame)))
                 self._held += len(frame)

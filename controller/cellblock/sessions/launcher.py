@@ -9,6 +9,7 @@ from datetime import UTC, datetime
 from pathlib import Path, PurePosixPath
 from typing import Any, TypeVar
 
+from cellblock import log
 from cellblock.backends import Backend
 from cellblock.cancellation import Stop, to_the_end
 from cellblock.errors import CellblockError, GatewayError
@@ -123,10 +124,10 @@ class Launcher:
             return await attempt(await self.backend.acquire())
 
     async def _blank(self, gateway: Gateway, name: str | None = None) -> Kernel:
-        with self.backend.trace.phase("kernel"):
+        with log.phase("kernel"):
             kernel = await Kernel.start(gateway, self.settings, name)
         try:
-            with self.backend.trace.phase("prelude"):
+            with log.phase("prelude"):
                 await self._set_up(kernel, prelude.installation())
         except GatewayError:
             await kernel.end()
@@ -138,7 +139,7 @@ class Launcher:
         root = MOUNT_POINT if kernel.gateway.is_ours else self.backend.workspace.root
         cwd = str(PurePosixPath(root, record.cwd))
         env = self.backend.environment(record.cwd) | record.env
-        with self.backend.trace.phase("session"):
+        with log.phase("session"):
             while (report := await self._enter(kernel, record, cwd, env)).get("is_stale"):
                 await self._set_up(kernel, prelude.installation())
             for index, module in enumerate(modules):

@@ -13,6 +13,7 @@ from cellblock.backends.docker.engine import engine, remove_labelled
 from cellblock.backends.docker.image import ensure_image, image_tag
 from cellblock.errors import GatewayError, NotFound
 from cellblock.gateway.gateway import Gateway
+from cellblock.log import phase
 from cellblock.storage import locked
 from cellblock.workspace import Protected
 
@@ -54,11 +55,11 @@ class DockerBackend(SharedBackend):
         return self._tunnel.url
 
     async def _launch(self, record: Record) -> None:
-        with self.trace.phase("image"):
+        with phase("image"):
             async with locked(self.settings.home / "image.lock"):
                 for name in ["gateway", "proxy"] if self.settings.allow_hosts else ["gateway"]:
                     await in_background(partial(ensure_image, self.settings, name))
-        with self.trace.phase("container"):
+        with phase("container"):
             await in_background(partial(self._run, record))
 
     def _run(self, record: Record) -> None:

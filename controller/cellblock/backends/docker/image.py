@@ -2,6 +2,7 @@
 
 import hashlib
 import io
+import logging
 import os
 import re
 import subprocess
@@ -13,7 +14,8 @@ from typing import Any
 from cellblock.backends.docker.engine import engine
 from cellblock.errors import GatewayError, InvalidSetting
 from cellblock.settings import Settings
-from cellblock.trace import say
+
+logger = logging.getLogger(__name__)
 
 OWN_BASE = "cellblock-base:trixie"
 
@@ -48,7 +50,7 @@ def ensure_image(settings: Settings, name: str = "gateway", requirements: str = 
                     f"The image {tag} (the `image` setting) is not here and cannot be pulled."
                 )
             return tag
-        say(f"building {tag}, which happens once")
+        logger.info("building %s, which happens once", tag)
         arguments = {"BASE_IMAGE": base_image(settings)}
         arguments["PACKAGES"] = _packages(settings, name, requirements)
         arguments["PIP_INDEX_URL"] = os.environ.get("PIP_INDEX_URL", "")
@@ -69,7 +71,7 @@ def base_image(settings: Settings) -> str:
             return wanted
     if not has_stand_in:
         raise GatewayError(f"The base image {wanted} is not here and cannot be pulled.")
-    say(f"no registry has {wanted}; making {OWN_BASE} from Debian's packages")
+    logger.info("no registry has %s; making %s from Debian's packages", wanted, OWN_BASE)
     command = ["sh", str(SOURCES / "base" / "make-base"), OWN_BASE]
     made = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, text=True)
     if made.returncode:
@@ -108,7 +110,7 @@ def _exists(api: Any, image: str) -> bool:
 def _pull(api: Any, image: str) -> bool:
     from docker.errors import APIError
 
-    say(f"pulling {image}")
+    logger.info("pulling %s", image)
     try:
         api.pull(image)
     except APIError:
@@ -141,7 +143,7 @@ def _build(api: Any, name: str, tag: str, arguments: dict[str, str]) -> None:
     ):
         line = re.sub(r"\x1b\[[\d;]*m|[\x00-\x09\x0b-\x1f]", "", event.get("stream", "")).strip()
         if line.startswith("Step "):
-            say(line[:78])
+            logger.info("%s", line[:78])
         elif line:
             log.append(line)
         if "error" in event:

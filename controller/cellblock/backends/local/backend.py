@@ -15,6 +15,7 @@ from cellblock.backends.backend import PythonUnusable
 from cellblock.backends.coordinator import Record, SharedBackend
 from cellblock.backends.environment import filtered
 from cellblock.errors import GatewayError, NotFound
+from cellblock.log import phase
 from cellblock.storage import is_locked, private_folder, try_lock
 
 INSTALL = "python -m pip install jupyter_kernel_gateway ipykernel"
@@ -83,7 +84,7 @@ class LocalBackend(SharedBackend):
             pid_file.write(f"{process.pid:<10}")
         threading.Thread(target=process.wait, daemon=True).start()  # It must not be left a zombie.
         record.url, record.handle = f"http://127.0.0.1:{port}", str(process.pid)
-        with self.trace.phase("preflight"):  # It is about as slow as the start, so the two overlap.
+        with phase("preflight"):  # It is about as slow as the start, so the two overlap.
             await self.preflight()
 
     async def _last_words(self, record: Record) -> str | None:

@@ -104,7 +104,9 @@ def serve(
     port: Annotated[int, Option(min=0, max=65535, metavar="NUMBER")] = 8750,
 ) -> None:
     """Serve the HTTP API, and MCP at /mcp."""
-    settings = given.settings()
+    from cellblock.settings import FOR_SERVERS
+
+    settings = given.settings(FOR_SERVERS)
     from cellblock.frontends.http import serve
 
     serve(settings, host, port)

@@ -49,12 +49,15 @@ class Given:
         self.workspace, self.as_json = workspace or self.workspace, as_json
 
     def settings(self, defaults: dict[str, Any] | None = None) -> "Settings":
+        from cellblock import log
         from cellblock.settings import Settings
 
         try:
-            return Settings.load(defaults, workspace=self.workspace)
+            settings = Settings.load(defaults, workspace=self.workspace)
         except FileNotFoundError:  # From resolving a relative path.
             raise InvalidRequest("The current folder has been deleted. Go to another.") from None
+        log.configure(settings)
+        return settings
 
 
 given = Given()

@@ -2,6 +2,7 @@
 
 import asyncio
 import gc
+import logging
 import os
 import signal
 import socket
@@ -15,7 +16,7 @@ from fastapi import FastAPI
 from starlette.routing import Route
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from cellblock import audit
+from cellblock import audit, log
 from cellblock.client.token import server_token
 from cellblock.controller import Controller
 from cellblock.errors import CellblockError, InvalidSetting
@@ -27,7 +28,8 @@ from cellblock.frontends.mcp import http_app
 from cellblock.models.base import Nothing
 from cellblock.models.operations import WARM_UP
 from cellblock.settings import Settings
-from cellblock.trace import say
+
+logger = logging.getLogger(__name__)
 
 FINISH_SECONDS = 5  # On a stop, for calls to end by themselves.
 ANSWER_SECONDS = 7  # After that, for them to be interrupted and answered.
@@ -35,6 +37,7 @@ ANSWER_SECONDS = 7  # After that, for them to be interrupted and answered.
 
 def serve(settings: Settings, host: str, port: int) -> None:
     """Serve until SIGINT or SIGTERM. Port 0 is any free one."""
+    log.configure(settings)
     with _listen(host, port) as listener:
         uvloop.run(_serve(settings, host, listener))
 
@@ -76,7 +79,7 @@ async def _serve(settings: Settings, host: str, listener: socket.socket) -> None
             place = f"{f'[{host}]' if ':' in host else host}:{listener.getsockname()[1]}"
             server = Server(config, controller)
             with server.stopping_on_signals():
-                say(f"serving {settings.workspace} at http://{place}")
+                logger.info("serving %s at http://%s", settings.workspace, place)
                 await server.serve([listener])
     finally:
         if warming and warming.cancel():
@@ -99,7 +102,7 @@ async def _warm_up(controller: Controller) -> None:
     try:
         await controller.perform(WARM_UP, Nothing())
     except CellblockError as error:
-        say(f"files and notebooks are served, but no code can run yet: {error}")
+        logger.warning("files and notebooks are served, but no code can run yet: %s", error)
 
 
 class Mcp:

@@ -2,7 +2,7 @@
 
 import atexit
 from collections.abc import Generator
-from typing import Any, Self
+from typing import Self, Unpack
 
 from cellblock.frontends.sdk.arguments import AnyPath, Cells
 from cellblock.frontends.sdk.bridge import Blocking, Bridge, blocking
@@ -11,6 +11,7 @@ from cellblock.frontends.sdk.session import AsyncSession
 from cellblock.frontends.sdk.stores import AsyncArtifacts, AsyncFiles, AsyncNotebooks
 from cellblock.frontends.tools import AsyncTools
 from cellblock.models.calls import Progress, Result
+from cellblock.settings import SettingKeywords
 
 
 class Session(Blocking[AsyncSession]):
@@ -75,7 +76,9 @@ class Sandbox(Blocking[AsyncSandbox]):
     gateway_status = blocking(AsyncSandbox.gateway_status)
     stop_gateway = blocking(AsyncSandbox.stop_gateway)
 
-    def __init__(self, workspace: AnyPath | None = None, **settings: Any) -> None:
+    def __init__(
+        self, workspace: AnyPath | None = None, **settings: Unpack[SettingKeywords]
+    ) -> None:
         super().__init__(AsyncSandbox(workspace, **settings), Bridge())
         self.artifacts = Artifacts(self._inner.artifacts, self._bridge)
         self.files = Files(self._inner.files, self._bridge)

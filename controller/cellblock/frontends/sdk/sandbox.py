@@ -2,8 +2,9 @@
 
 import secrets
 from contextlib import suppress
-from typing import Any, Self
+from typing import Any, Self, Unpack
 
+from cellblock import log
 from cellblock.client.transport import transport_for
 from cellblock.errors import CellblockError, InvalidSetting
 from cellblock.frontends.sdk.arguments import AnyPath
@@ -14,13 +15,15 @@ from cellblock.models import operations as ops
 from cellblock.models.base import Nothing
 from cellblock.models.gateways import GatewayStatus
 from cellblock.models.sessions import SessionInfo
-from cellblock.settings import Settings
+from cellblock.settings import SettingKeywords, Settings
 
 
 class AsyncSandbox:
     """Any setting can be a keyword. Nothing starts until the first call, or `warm_up`."""
 
-    def __init__(self, workspace: AnyPath | None = None, **settings: Any) -> None:
+    def __init__(
+        self, workspace: AnyPath | None = None, **settings: Unpack[SettingKeywords]
+    ) -> None:
         self.transport = transport_for(_settings({"workspace": workspace, **settings}))
         self.artifacts = AsyncArtifacts(self.transport)
         self.files = AsyncFiles(self.transport)
@@ -83,6 +86,7 @@ def _settings(keywords: dict[str, Any]) -> Settings:
     So a keyword that describes a sandbox outranks CELLBLOCK_URL, as keywords outrank variables.
     """
     settings = Settings.load(**keywords)
+    log.configure(settings)
     given = {name for name, value in keywords.items() if value is not None}
     if not (own := sorted(given - {"url", "token", "home"})):
         return settings

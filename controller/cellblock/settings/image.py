@@ -1,0 +1,12 @@
+"""What the sandbox's image holds."""
+
+from typing import Annotated
+
+from cellblock.settings.values import Group, Listed, Module, Package
+
+
+class ImageSettings(Group):
+    base_image: str = "debian:trixie-slim"
+    image: str | None = None
+    packages: Annotated[list[Package], Listed] = []
+    preload: Annotated[list[Module], Listed] = ["numpy", "pandas", "matplotlib.pyplot"]
