@@ -112,7 +112,7 @@ class McpSession(Session):
     async def read(self, reply: CallToolResult) -> Output:
         if reply.is_error:
             raise RuntimeError(f"The tool failed: {reply.content}")
-        return Output(reply.structured_content["stdout"])
+        return Output(reply.content[0].text)
 
     async def close(self) -> None:
         await self._client.call_tool("session", {"action": "close", "session": self._name})

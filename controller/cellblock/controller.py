@@ -8,7 +8,7 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Any, BinaryIO, cast
 
 from cellblock import audit
-from cellblock.artifacts.pages import BLOCK, Pages
+from cellblock.artifacts.pages import BLOCK
 from cellblock.artifacts.store import Store
 from cellblock.backends import Backend, backend_for
 from cellblock.backends.backend import PythonUnusable
@@ -16,7 +16,7 @@ from cellblock.cancellation import to_the_end
 from cellblock.errors import CellblockError, InvalidRequest, NotFound, Refused, StorageError
 from cellblock.injected import prelude
 from cellblock.models.artifacts import ArtifactList, ArtifactPage, ArtifactRead, ArtifactRef
-from cellblock.models.base import Done, Nothing
+from cellblock.models.base import Done, Nothing, Request
 from cellblock.models.calls import BashRequest, ExecuteRequest, Progress, Result, Status
 from cellblock.models.files import FileInfo, FileList, FileRef
 from cellblock.models.gateways import Description, GatewayStatus
@@ -168,14 +168,17 @@ class Controller:
         if self.settings.tool_mode == excluded_by:
             raise Refused(f"{tool} is not offered here: tool_mode is {excluded_by}.")
 
+    def _settings_for(self, request: Request) -> Settings:
+        """The settings, with the bounds on output that this request lowers."""
+        lowered = {}
+        for name in ("max_output_bytes", "max_media_bytes"):
+            asked = getattr(request, name, None)
+            if asked is not None and asked < getattr(self.settings, name):
+                lowered[name] = asked
+        return self.settings.model_copy(update=lowered) if lowered else self.settings
+
     async def _call(self, request: ExecuteRequest | BashRequest, feed: Feed | None) -> Result:
-        settings = self.settings
-        if (
-            request.max_media_bytes is not None
-            and request.max_media_bytes < settings.max_media_bytes
-        ):
-            settings = settings.model_copy(update={"max_media_bytes": request.max_media_bytes})
-        call = Call(request, settings, self.store, feed)
+        call = Call(request, self._settings_for(request), self.store, feed)
         cwd = self.workspace.folder(request.cwd)
         return await self.sessions.call(
             call, call.code, request.session, cwd, request.env, request.reset
@@ -192,7 +195,7 @@ class Controller:
             self._require_tool("bash", "ipy-only")
             return await self._call(request, feed)
         except PythonUnusable as problem:
-            call = Call(request, self.settings, self.store, feed)
+            call = Call(request, self._settings_for(request), self.store, feed)
             return await self.sessions.call_on_host(call, request, str(problem))
 
     async def _list_sessions(self, _: Nothing) -> SessionList:
@@ -217,12 +220,8 @@ class Controller:
         return ArtifactList(artifacts=await asyncio.to_thread(self.store.list))
 
     async def _read_artifact(self, request: ArtifactRead) -> ArtifactPage:
-        facts, file = self.store.open(request.id)
-        with file:
-            pages = Pages(
-                file, facts.size, facts.lines, facts.index, self.settings.max_output_bytes
-            )
-            return await to_the_end(asyncio.to_thread(pages.page, request))
+        page_bytes = self._settings_for(request).max_output_bytes
+        return await asyncio.to_thread(self.store.read, request, page_bytes)
 
     async def _delete_artifact(self, ref: ArtifactRef) -> Done:
         self.audit.require("artifact_delete", id=ref.id)
@@ -287,6 +286,9 @@ class Controller:
             max_output_bytes=settings.max_output_bytes,
             allow_hosts=settings.allow_hosts,
             hidden=[sanitise(entry.path) for entry in protected if entry.hidden][:20],
+            read_only=[sanitise(entry.path) for entry in protected if not entry.hidden][:20],
+            packages=settings.packages,
+            memory=settings.memory if settings.backend == "docker" else None,
             helpers=prelude.describe_helpers(),
         )
 

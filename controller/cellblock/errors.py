@@ -1,5 +1,6 @@
 """Everything that cellblock raises. A failing cell is a `Result`, not one of these."""
 
+from collections.abc import Mapping
 from typing import TYPE_CHECKING, ClassVar
 
 if TYPE_CHECKING:
@@ -88,11 +89,14 @@ class CallFailed(CellblockError):
     code = "call_failed"
 
 
-def explain(error: "ValidationError") -> str:
-    """Name each field that pydantic rejected and why, without repeating its value."""
+def explain(error: "ValidationError", names: Mapping[str, str] | None = None) -> str:
+    """Name each field that pydantic rejected and why, without repeating its value.
+
+    `names` has the caller's own name for each field that it spells otherwise.
+    """
     problems = []
     for problem in error.errors()[:5]:
-        field = ".".join(map(str, problem["loc"]))
+        field = ".".join((names or {}).get(part, part) for part in map(str, problem["loc"]))
         reason = problem["msg"].removeprefix("Value error, ")
         problems.append(f"{field}: {reason}" if field else reason)
     return "; ".join(problems)

@@ -130,7 +130,7 @@ def test_the_documented_function_call_runs(shared, monkeypatch, capsys):
 
 
 def test_the_documented_configuration_is_what_is_printed(monkeypatch):
-    monkeypatch.setattr("os.environ", {})
+    monkeypatch.setattr("os.environ", {"PATH": "/usr/local/bin:/usr/bin:/bin"})
     monkeypatch.setattr("sys.executable", "/home/you/.venvs/cellblock/bin/python")
     settings = Settings.load(home="/home/you/.cellblock", workspace="/home/you/project")
     assert json.loads(re.search(r"```json\n(.*?)```", PAGE, re.S)[1]) == client_config(settings)

@@ -11,9 +11,9 @@ from typing import BinaryIO
 
 from pydantic import ValidationError
 
-from cellblock.artifacts.pages import BLOCK, LineIndex
+from cellblock.artifacts.pages import BLOCK, LineIndex, Pages
 from cellblock.errors import InvalidRequest, NotFound, StorageError
-from cellblock.models.artifacts import Artifact
+from cellblock.models.artifacts import Artifact, ArtifactPage, ArtifactRead
 from cellblock.settings import Settings
 from cellblock.storage import private_folder, replace_file
 
@@ -108,6 +108,12 @@ class Store:
             return facts, (self.folder / facts.id).open("rb")
         except FileNotFoundError:
             raise self._missing(facts.id) from None
+
+    def read(self, request: ArtifactRead, page_bytes: int) -> ArtifactPage:
+        """One page of an artifact, of at most `page_bytes`."""
+        facts, file = self.open(request.id)
+        with file:
+            return Pages(file, facts.size, facts.lines, facts.index, page_bytes).page(request)
 
     def list(self) -> list[Artifact]:
         """The newest first."""

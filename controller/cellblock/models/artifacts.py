@@ -8,6 +8,9 @@ from pydantic import Field
 from cellblock.models.base import Request, Response, Text
 
 Position = Annotated[int, Field(ge=1, le=2**53)]
+OutputBound = Annotated[
+    int, Field(ge=256, le=2**53, description="Lowers that setting for this request.")
+]
 
 
 class Artifact(Response):
@@ -38,6 +41,7 @@ class ArtifactRead(ArtifactRef):
         pattern=r"^[^\n]*$",
         description="Return only the lines that hold this literal text, numbered.",
     )
+    max_output_bytes: OutputBound | None = None
 
 
 class ArtifactPage(Response):

@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BeforeValidator, Field, PlainSerializer, ValidationError
 
 from cellblock.errors import CallFailed, InvalidRequest, explain
-from cellblock.models.artifacts import Artifact
+from cellblock.models.artifacts import Artifact, OutputBound
 from cellblock.models.base import Argument, Env, PathText, Request, Response, SessionName, Text
 from cellblock.models.notices import WithNotices
 
@@ -44,6 +44,7 @@ class CallRequest(Request):
     max_media_bytes: int | None = Field(
         None, ge=0, le=2**53, description="Lowers that setting for this call."
     )
+    max_output_bytes: OutputBound | None = None
 
 
 class ExecuteRequest(CallRequest):
@@ -79,9 +80,12 @@ class Image(Response):
 
 
 class Truncation(Response):
+    """How much of a long output is shown: its first `head_lines`, and then its last lines."""
+
     total_lines: int
     total_bytes: int
-    output_lines: int
+    head_lines: int = 0
+    output_lines: int = Field(description="The lines that are shown, of the head and the tail.")
     output_bytes: int
     artifact: str | None = Field(description="Null only when the store could not be written.")
 

@@ -25,4 +25,7 @@ class Description(Response):
     max_output_bytes: int
     allow_hosts: list[str]
     hidden: list[str] = Field(description="Paths that read as empty; at most 20.")
+    read_only: list[str] = Field([], description="Paths that code cannot change; at most 20.")
+    packages: list[str] = Field([], description="Those that the settings add to the image.")
+    memory: int | None = Field(None, description="Bytes, for all sessions together.")
     helpers: str

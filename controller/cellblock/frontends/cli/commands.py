@@ -117,6 +117,10 @@ def mcp(
     print_config: Annotated[
         bool, Option("--print-config", help="Print what to paste into an MCP client, and exit.")
     ] = False,
+    session: Annotated[
+        str | None,
+        Option(metavar="NAME", help="Keep variables in this session, which outlives the server."),
+    ] = None,
 ) -> None:
     """Serve MCP on standard input and output."""
     from cellblock.frontends.mcp import client_config, serve_stdio
@@ -124,9 +128,9 @@ def mcp(
 
     settings = given.settings(FOR_PEOPLE)
     if print_config:
-        streams.out(json.dumps(client_config(settings), indent=2))
+        streams.out(json.dumps(client_config(settings, session), indent=2))
     else:
-        serve_stdio(settings)
+        serve_stdio(settings, session)
 
 
 @command(app)

@@ -19,11 +19,12 @@ from cellblock.frontends.tools import AsyncTools
 from cellblock.settings import Settings
 
 
-async def serve(settings: Settings) -> None:
+async def serve(settings: Settings, session: str | None) -> None:
+    """Without a `session`, the client gets an unnamed one, which ends when it leaves."""
     audit.front_door.set("mcp")
     async with AsyncExitStack() as held:
         transport = transport_for(settings)
-        tools = AsyncTools(transport, f"~{secrets.token_hex(8)}")
+        tools = AsyncTools(transport, session or f"~{secrets.token_hex(8)}")
         warm_up = WarmUp(transport, settings)
         for part in (transport, tools, warm_up):
             held.push_async_callback(part.close)

@@ -74,7 +74,7 @@ class AsyncTools:
         return ToolResult(text, not is_ok, images, response)
 
     async def close(self) -> None:
-        if self._own and self._has_used_own:
+        if self._own and self._own.startswith("~") and self._has_used_own:
             self._has_used_own = False
             with suppress(CellblockError):  # It is gone already, or ends at its idle timeout.
                 await self._transport.perform(ops.CLOSE_SESSION, SessionRef(session=self._own))
