@@ -15,12 +15,11 @@ import orjson
 from traitlets.config import Config
 
 from cellblock_gateway.channel import Channel
-from cellblock_gateway.kernel import checkpoint, forksafety, pages, streams
+from cellblock_gateway.kernel import copies, streams
 from cellblock_gateway.kernel.kernel import IDLE_OOM_SCORE, Kernel
 from cellblock_gateway.kernel.loop import Loop
 from cellblock_gateway.kernel.messenger import Messenger
 from cellblock_gateway.kernel.signals import OWN_TASK, Signals
-from cellblock_gateway.system import process_tags
 
 # Variables that Python or a preloaded library has already read.
 READ_AT_START = (
@@ -85,7 +84,10 @@ class KernelProcess:
             # Forks are made out here, since asyncio forgets its running loop in a child.
             if request := self._checkpoint_request:
                 self._checkpoint_request = None
-                self._leave_checkpoint(request["tag"], *self._messenger.channel.take_descriptors(1))
+                [link] = self._messenger.channel.take_descriptors(1)
+                if woken := copies.leave_copy(self._kernel, self._loop, request, link):
+                    request, descriptors = woken
+                    self.attach(request["marker"], descriptors)
 
     def _take_requests(self) -> None:
         try:
@@ -130,36 +132,3 @@ class KernelProcess:
             or (name in names and os.path.exists(f"{folder}/{name}/__init__.py"))
             for name in self.preloaded
         )
-
-    def _leave_checkpoint(self, tag: int, link: int) -> None:
-        messenger = self._messenger
-        self._loop.end_idle_threads()
-        self._kernel.shell.end_idle_threads()
-        own = [link, messenger.channel.socket.fileno(), self._kernel.oom_score_file]
-        try:
-            forksafety.check([0, 1, 2, *own, *messenger.pipes, *self._loop.descriptors()])
-            files = forksafety.files_being_read()
-        except (forksafety.Unforkable, OSError) as obstacle:
-            with socket.socket(fileno=link) as gateway, suppress(OSError):
-                Channel(gateway).tell(refused=str(obstacle).encode(errors="replace").decode())
-            return
-
-        def let_go() -> None:
-            process_tags.assign(tag)
-            forksafety.reopen(files)
-            self._loop.remove_reader(messenger.channel.socket.fileno())
-            messenger.disconnect()
-            os.close(self._kernel.oom_score_file)
-            with open(os.devnull, "wb") as nowhere:
-                for descriptor, stream in ((1, sys.__stdout__), (2, sys.__stderr__)):
-                    os.dup2(nowhere.fileno(), descriptor)
-                    with suppress(ValueError):
-                        stream.flush()  # type: ignore[union-attr]  # The kernel will print that.
-
-        in_use = pages.written_lately()
-        if checkpoint.fork_away(link, let_go):
-            request, descriptors = checkpoint.sleep(link, files)
-            self.attach(request["marker"], descriptors)
-        else:
-            os.close(link)
-            pages.copy(in_use, until_readable=messenger.channel.socket.fileno())
