@@ -6,10 +6,26 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from cellblock.kernel.wire import MALFORMED, Message, new_id
+from cellblock.models.notices import Notice
+from cellblock.sanitiser import sanitise
 
 UNEXPLAINED = "this gateway does not say why"
 _RATE_LIMIT = re.compile(r"IOPub (data|message) rate exceeded\.\n")
-_MALFORMED_NOTICE = "The kernel sent a malformed message, which was ignored."
+_MALFORMED_NOTICE = Notice(
+    "malformed_message", "The kernel sent a malformed message, which was ignored."
+)
+_RATE_LIMIT_NOTICE = Notice(
+    "rate_limited",
+    "The gateway's rate limit dropped some output. Start the gateway with "
+    "--ZMQChannelsWebsocketConnection.limit_rate=False.",
+)
+
+# A kernel raises a notice as display data of this type: an object with `code`, `text` and `fields`.
+NOTICE_MIME = "application/x-cellblock-notice"
+# The codes that it may use, and their fields. A cell can forge these, so none speaks of state.
+KERNEL_NOTICES = {"stale_module": ("module", "path")}
+MAX_KERNEL_NOTICES = 10  # For each cell.
+MAX_NOTICE_CHARACTERS = 500
 
 
 @dataclass(slots=True)
@@ -40,7 +56,7 @@ class Raised:
 
 @dataclass(slots=True)
 class Trouble:
-    notice: str
+    notice: Notice
 
 
 Output = Printed | Shown | Cleared | Raised | Trouble
@@ -69,6 +85,8 @@ class Execution:
     awaits_interrupt_reply: bool = False
     _replied: bool = False
     _idle: bool = False
+    _kernel_notices: int = 0
+    _is_in_widget: bool = False
 
     @property
     def answered(self) -> bool:
@@ -94,22 +112,28 @@ class Execution:
                 text = _typed(content["text"], str)
                 yield Printed("stderr" if content["name"] == "stderr" else "stdout", text)
                 if content["name"] == "stderr" and _RATE_LIMIT.match(text):
-                    yield Trouble(
-                        "The gateway's rate limit dropped some output. Start the gateway with "
-                        "--ZMQChannelsWebsocketConnection.limit_rate=False."
-                    )
+                    yield Trouble(_RATE_LIMIT_NOTICE)
             case "status":
                 self.death = self.death or cause_of_death(message)
                 self._idle |= is_ours and content["execution_state"] == "idle"
             case "execute_input" if is_ours:
                 self.started = True
+            case "display_data" if NOTICE_MIME in content["data"]:
+                self._kernel_notices += 1
+                if self._kernel_notices <= MAX_KERNEL_NOTICES:
+                    yield Trouble(_kernel_notice(content["data"][NOTICE_MIME]))
             case "execute_result" | "display_data" | "update_display_data" as kind:
                 display_id = _typed(content.get("transient") or {}, dict).get("display_id")
                 metadata = _typed(content.get("metadata") or {}, dict)
                 yield Shown(
                     kind, _typed(content["data"], dict), metadata, display_id and str(display_id)
                 )
-            case "clear_output":
+            case "comm_msg":
+                # This is how ipywidgets' `Output` begins and ends taking a cell's output.
+                match content:
+                    case {"data": {"state": {"msg_id": str(request)}}}:
+                        self._is_in_widget = bool(request)
+            case "clear_output" if not self._is_in_widget:  # A widget clears only its own area.
                 yield Cleared(bool(content.get("wait")))
             case "error":
                 raised = _raised(content)
@@ -139,6 +163,16 @@ class Execution:
         for payload in content.get("payload", ()):
             if payload["source"] == "page":
                 yield Shown("page", _typed(payload["data"], dict))
+
+
+def _kernel_notice(sent: Any) -> Notice:
+    """Raises LookupError or TypeError unless it is one of `KERNEL_NOTICES`, with its fields."""
+    fields = {name: _one_line(sent["fields"][name]) for name in KERNEL_NOTICES[sent["code"]]}
+    return Notice(sent["code"], _one_line(sent["text"]), **fields)
+
+
+def _one_line(text: Any) -> str:
+    return " ".join(sanitise(_typed(text, str)[:MAX_NOTICE_CHARACTERS]).splitlines())
 
 
 def _raised(content: dict[str, Any]) -> Raised:
