@@ -50,6 +50,8 @@ def test_a_file_saved_on_windows_reads_the_same(config):
         ("CELLBLOCK_PACKAGES", "a>=1,<2, b[x,y]", "packages", ["a>=1,<2", "b[x,y]"]),
         ("CELLBLOCK_HIDE", '[ "a,b"]', "hide", ["a,b"]),
         ("CELLBLOCK_HIDE", "[ab].key", "hide", ["[ab].key"]),
+        ("CELLBLOCK_HIDE", "*.{a,b},~*", "hide", ["*.{a,b}", "~*"]),
+        ("CELLBLOCK_MOUNTS", "/a,~/b", "mounts", ["/a", "~/b"]),
         ("CELLBLOCK_PRELOAD", "[]", "preload", []),
         ("CELLBLOCK_MEMORY", "1.5 GiB", "memory", 3 << 29),
         ("CELLBLOCK_RESCUE", "off", "rescue", False),
@@ -69,6 +71,11 @@ def test_a_file_saved_on_windows_reads_the_same(config):
 def test_a_variable_is_read_as_people_type_it(monkeypatch, variable, text, name, value):
     monkeypatch.setenv(variable, text)
     assert getattr(Settings.load(), name) == value
+
+
+def test_the_images_split_a_list_by_the_same_rule():
+    copies = ("controller/cellblock/settings", "images/gateway/cellblock_gateway")
+    assert len({(DOCS.parent / folder / "lists.py").read_text() for folder in copies}) == 1
 
 
 def test_our_own_variable_beats_that_of_xcsh_which_is_checked_too(monkeypatch):

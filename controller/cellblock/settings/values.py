@@ -1,6 +1,5 @@
 """The kinds of value that a setting can have, each read as people type it."""
 
-import json
 import os
 import re
 from contextlib import suppress
@@ -9,6 +8,8 @@ from typing import Annotated, Any
 from urllib.parse import urlsplit
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict
+
+from cellblock.settings.lists import split_list
 
 
 class Group(BaseModel):
@@ -19,13 +20,7 @@ class Group(BaseModel):
 
 
 def _listed(value: Any) -> Any:
-    """People type `a,b`. A comma before a comparison belongs to a version range: `a>=1,<2`."""
-    if not isinstance(value, str):
-        return value
-    if re.match(r'\s*\[\s*["\]]', value):
-        return json.loads(value)
-    items = re.split(r",(?!\s*(?:[<>=~]|!=))(?![^\[]*\])", value)
-    return [item.strip() for item in items if item.strip()]
+    return split_list(value) if isinstance(value, str) else value
 
 
 def _size(value: Any) -> Any:
