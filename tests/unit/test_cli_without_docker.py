@@ -96,6 +96,19 @@ def test_notebook_source_is_taken_as_people_save_it(cellblock):
     assert cellblock("notebook", "delete", "a.ipynb", "--index", "0")[1].endswith("x = 'é'\nx\n")
 
 
+def test_cells_are_appended_moved_retyped_and_read_in_pages(cellblock):
+    cellblock("notebook", "create", "a.ipynb")
+    for source in ("a" * 30_000, "b" * 30_000):
+        cellblock("notebook", "insert", "a.ipynb", "--content", source)
+    cellblock("notebook", "move", "a.ipynb", "--index", "1", "--to", "0")
+    assert [source[0] for source in sources(cellblock)] == ["b", "a"]
+    retyped = cellblock("notebook", "edit", "a.ipynb", "--index", "0", "--type", "raw")
+    assert retyped[1].startswith("Replaced cell 0 (raw).")
+    assert cellblock("notebook", "clear-outputs", "a.ipynb")[1].startswith("Cleared the outputs")
+    page = cellblock("notebook", "read", "a.ipynb", "--count", "2")[1]
+    assert page.endswith("b\n[More cells follow. Read on with --index 1 --count 2.]\n")
+
+
 def test_an_edit_in_a_terminal_is_collapsed_and_literal(cellblock):
     cellblock("notebook", "create", "a.ipynb")
     source = "[bold]x[/] :smile:\x1b]0;title\x07\n2\n3\n4\n5\nsixth\nseventh\n8"

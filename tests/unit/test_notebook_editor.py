@@ -1,12 +1,13 @@
+import base64
 import fcntl
 import json
 import os
 import random
+import re
 import signal
 import subprocess
 import sys
 import warnings
-from decimal import Decimal
 from pathlib import Path
 
 import nbformat
@@ -70,14 +71,6 @@ def read(editor, **fields):
     return editor.read(NotebookRead(path="a.ipynb", **fields))
 
 
-def values(data):
-    return json.loads(data, parse_float=Decimal, parse_int=Decimal, parse_constant=str)
-
-
-def as_jupyter_saves(data):
-    return (json.dumps(json.loads(data), indent=1, ensure_ascii=False) + "\n").encode()
-
-
 def is_valid(data):
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
@@ -90,10 +83,15 @@ def set_cells(file, cells):
     )
 
 
-def test_an_edit_changes_the_source_and_no_other_byte(editor, file):
+def edited(text, source):
+    """The fixture's text, once its code cell has this source."""
+    return re.sub(r'("execution_count": ?)3', r"\1null", text.replace("print(1)", source))
+
+
+def test_an_edit_changes_the_source_and_the_count_and_no_other_byte(editor, file):
     before = file.read_text()
-    done = edit(editor, "edit", 1, "x = 2", cell_type="raw")
-    assert file.read_text() == before.replace("print(1)", "x = 2")
+    done = edit(editor, "edit", 1, "x = 2")
+    assert file.read_text() == edited(before, "x = 2")
     assert done.text == "Replaced cell 1 (code). Notebook now has 2 cells."
     assert (done.cell_id, done.cell_source, done.revision) == (
         "code",
@@ -116,8 +114,83 @@ def test_an_inserted_cell_is_as_jupyter_would_save_it(editor, file, cell_type):
 
 def test_delete_returns_the_source(editor):
     done = edit(editor, "delete", cell_id="title")
-    assert done.text == "Deleted cell 0 (markdown). Notebook now has 1 cells."
+    assert done.text == (
+        "Deleted cell 0 (markdown). Notebook now has 1 cells.\nIts source was:\n# Título\nText"
+    )
     assert done.cell_source == "# Título\nText"
+    edit(editor, "edit", 0, long := "€" * 100_000)
+    done = edit(editor, "delete", 0, max_output_bytes=2000)
+    assert done.cell_source == long and len(done.text.encode()) <= 2000
+
+
+def test_insert_with_no_position_appends(editor):
+    assert edit(editor, "insert", content="last").cell_index == 2
+
+
+def test_move_takes_a_cell_with_its_bytes_to_its_new_index(editor, file):
+    edit(editor, "insert", content="last")
+    before, cells = file.read_bytes(), json.loads(file.read_bytes())["cells"]
+    done = edit(editor, "move", cell_id="title", to_index=2)
+    assert done.text == "Moved markdown cell to position 2. Notebook now has 3 cells."
+    assert json.loads(file.read_bytes())["cells"] == [cells[1], cells[2], cells[0]]
+    edit(editor, "move", 2, to_index=0)
+    assert file.read_bytes() == before
+
+
+def test_clear_outputs_takes_one_cell_or_all(editor, file):
+    notebook = nbformat.read(file, 4)
+    notebook.cells += [notebook.cells[1] | {"id": name} for name in ("b", "c")]
+    file.write_text(json.dumps(notebook))
+    edit(editor, "clear_outputs", cell_id="b")
+    assert [cell.execution_count for cell in read(editor).cells] == [None, 3, None, 3]
+    assert edit(editor, "clear_outputs").text.startswith("Cleared the outputs of 2 cells.")
+    assert [cell.output for cell in read(editor, count=4).cells] == [""] * 4
+    assert is_valid(file.read_bytes())
+
+
+@pytest.mark.parametrize("content", [None, "Sales rose."])
+@pytest.mark.parametrize(("index", "cell_type"), [(1, "markdown"), (1, "raw"), (0, "code")])
+def test_an_edit_changes_the_type_and_keeps_the_id_and_metadata(
+    editor, file, index, cell_type, content
+):
+    old = nbformat.read(file, 4).cells[index]
+    assert edit(editor, "edit", index, content, cell_type=cell_type).cell_type == cell_type
+    assert is_valid(file.read_bytes())
+    notebook = nbformat.read(file, 4)
+    new = notebook.cells[index]
+    assert (new.cell_type, new.source) == (cell_type, content or old.source)
+    assert (new.id, new.metadata) == (old.id, old.metadata)
+    assert file.read_text() == nbformat.writes(notebook) + "\n"
+
+
+def test_outputs_read_as_stale_once_their_source_has_changed(editor):
+    edit(editor, "edit", 1, "print(1)")
+    assert not read(editor, cell_index=1).cells[0].stale
+    edit(editor, "edit", 1, "print(2)")
+    whole = read(editor, cell_index=1)
+    assert whole.cells[0].stale
+    assert whole.text.endswith("--- output (stale: from an earlier source or run)\n1\né")
+    assert read(editor).text.endswith("[1] code id=code (stale output): print(2)")
+
+
+def test_reading_gives_the_images_that_fit_and_names_the_cells_of_the_rest(editor, file):
+    png, jpeg = b"\x89PNG\r\n\x1a\n" + bytes(1000), b"\xff\xd8\xff" + bytes(1000)
+
+    def bundle(mime, data):
+        return {mime: base64.encodebytes(data).decode().splitlines(keepends=True)}
+
+    plots = [{"data": bundle("image/png", data)} for data in (b"no image", png)]
+    pasted = {"cell_type": "markdown", "attachments": {"a.jpg": bundle("image/jpeg", jpeg)}}
+    set_cells(file, [{"cell_type": "code", "outputs": plots}, pasted])
+    both = read(editor, count=2)
+    assert [(i.mime, i.data) for i in both.images] == [("image/png", png), ("image/jpeg", jpeg)]
+    assert both.cells[0].output == "[image/png]\n[Image]" and not both.notices
+    one = read(editor, count=2, max_media_bytes=1500)
+    assert len(one.images) == 1 and one.cells[1].output == "[Image left out]"
+    assert [(n.code, n.fields) for n in one.notices] == [("images_left_out", {"cells": [1]})]
+    assert not read(editor).images
+    with pytest.raises(InvalidRequest, match="attached images"):
+        edit(editor, "edit", 1, cell_type="code")
 
 
 @pytest.mark.parametrize(
@@ -153,6 +226,12 @@ def test_an_id_that_two_cells_share_needs_an_index(editor, file):
         ("insert", {"index": 3, "content": ""}, "valid range is 0-2"),
         ("delete", {}, "Give cell_index or cell_id"),
         ("edit", {"index": 0}, "content is required"),
+        ("move", {"index": 0}, "to_index is required"),
+        ("move", {"index": 0, "to_index": 2}, "valid range is 0-1"),
+        ("move", {"index": 0, "to_index": 1, "content": "new"}, "cannot set content"),
+        ("delete", {"index": 0, "cell_type": "code"}, "cannot set cell_type"),
+        ("clear_outputs", {"content": "new"}, "cannot set content"),
+        ("insert", {"content": "", "to_index": 0}, "to_index is for move"),
         ("delete", {"cell_id": "none"}, "no cell with the id"),
         ("delete", {"index": 0, "cell_id": "code"}, "is at index 1, not 0"),
         ("delete", {"index": 0, "if_revision": "0123"}, "has changed since"),
@@ -254,27 +333,56 @@ AWKWARD = '"ratio": [NaN, -Infinity, 0.10000000000000000001, 1E400, -0, %s, "\\u
 )
 
 
-@pytest.mark.parametrize(
-    "layout", [{"indent": 1}, {"indent": 2}, {"indent": "\t"}, {"separators": (",", ": ")}]
-)
+LAYOUTS = {
+    "Jupyter, VS Code and Databricks": {"indent": 1, "ensure_ascii": False},
+    "Colab": {"indent": 2, "ensure_ascii": False},
+    "Kaggle": {"separators": (",", ":"), "ensure_ascii": False},
+    "json.dump": {},
+    "tabs": {"indent": "\t"},
+    "no indent": {"indent": 0},
+}
+
+
+@pytest.mark.parametrize("layout", LAYOUTS.values(), ids=LAYOUTS)
 @pytest.mark.parametrize(("bom", "newline"), [("", "\n"), ("\ufeff", "\r\n")])
-def test_notebooks_from_other_editors_lose_no_value(editor, file, layout, bom, newline):
-    notebook = json.loads(file.read_bytes())
+def test_an_edit_touches_one_cell_whatever_saved_the_file(editor, file, layout, bom, newline):
+    notebook = dict(reversed(json.loads(file.read_bytes()).items()))
     notebook["cells"][0]["source"] = "one\nstring"
-    text = json.dumps(notebook, **layout).replace('"ratio": 0.1', AWKWARD)
-    file.write_bytes((bom + text.replace("\n", newline)).encode())
+    text = bom + json.dumps(notebook, **layout).replace("\n", newline)
+    text = re.sub('"ratio": ?0.1', lambda _: AWKWARD, text)
+    file.write_bytes(text.encode())
     assert read(editor, cell_index=0).cells[0].source == "one\nstring"
-    edit(editor, "edit", 1, "print(1)")
-    after = file.read_bytes()
-    assert values(after) == values(text)
-    assert after.startswith((b'{\n "cells"', b'{\r\n "cells"')) and after.endswith(b"}")
-
-
-def test_a_notebook_that_jupyter_saved_on_windows_keeps_its_bytes(editor, file):
-    before = file.read_bytes().replace(b"\n", b"\r\n")
-    file.write_bytes(before)
     edit(editor, "edit", 1, "x")
-    assert file.read_bytes() == before.replace(b"print(1)", b"x")
+    assert file.read_bytes() == edited(text, "x").encode()
+
+
+@pytest.mark.parametrize("layout", LAYOUTS.values(), ids=LAYOUTS)
+def test_random_edits_match_a_list_of_sources_in_the_file_s_own_layout(editor, file, layout):
+    layout = layout | {"ensure_ascii": False}
+    file.write_text(json.dumps(json.loads(file.read_bytes()), **layout))
+    pick, sources = random.Random(str(layout)), ["# Título\nText", "print(1)"]
+    for _ in range(60):
+        action = pick.choice(["edit", "insert", "delete", "move"]) if sources else "insert"
+        index = pick.randrange(len(sources) + (action == "insert"))
+        content = "".join(pick.choices('a\n\r"\\]},\x00\x7f€😀\u2028', k=pick.randrange(12)))
+        if action == "move":
+            to_index = pick.randrange(len(sources))
+            edit(editor, action, index, to_index=to_index)
+            sources.insert(to_index, sources.pop(index))
+        elif action == "delete":
+            assert edit(editor, action, index).cell_source == sources.pop(index)
+        else:
+            edit(editor, action, index, content, cell_type=pick.choice([None, "code", "raw"]))
+            sources[index : index + (action == "edit")] = [content]
+        data = file.read_bytes()
+        assert ["".join(cell["source"]) for cell in json.loads(data)["cells"]] == sources
+        assert data == json.dumps(json.loads(data), **layout).encode()
+
+
+def test_colab_s_cells_are_found_by_the_ids_in_their_metadata(editor, file):
+    set_cells(file, [{"cell_type": "code", "metadata": {"id": name}} for name in ("a-1", "b_2")])
+    assert [cell.id for cell in read(editor).cells] == ["a-1", "b_2"]
+    assert edit(editor, "edit", cell_id="b_2", content="x").cell_index == 1
 
 
 @pytest.mark.parametrize("sample", SAMPLES, ids=lambda path: path.stem)
@@ -291,23 +399,7 @@ def test_insert_then_delete_gives_a_sample_back(editor, file, sample):
         assert is_valid(file.read_bytes()) == is_valid(before)
         assert read(editor, cell_index=0, count=1000).cells
         edit(editor, "delete", index)
-        assert values(file.read_bytes()) == values(before)
-        if before.rstrip() == as_jupyter_saves(before).rstrip():
-            assert file.read_bytes() == before
-
-
-@pytest.mark.parametrize("seed", range(5))
-def test_random_edits_match_a_list_of_sources(editor, file, seed):
-    pick, sources = random.Random(seed), ["# Título\nText", "print(1)"]
-    for _ in range(60):
-        action = pick.choice(["edit", "insert", "delete"]) if sources else "insert"
-        index = pick.randrange(len(sources) + (action == "insert"))
-        content = "".join(pick.choices('a\n\r"\\]},\x00\x7f€😀\u2028', k=pick.randrange(12)))
-        edit(editor, action, index, content)
-        sources[index : index + (action != "insert")] = [content] * (action != "delete")
-        data = file.read_bytes()
-        assert ["".join(cell["source"]) for cell in json.loads(data)["cells"]] == sources
-        assert data == as_jupyter_saves(data)
+        assert file.read_bytes() == before
 
 
 def test_twenty_processes_inserting_at_once_lose_no_cell(file):
@@ -386,6 +478,7 @@ def test_pages_are_bounded_and_miss_no_cell(editor, file, outline):
         page = read(editor, cell_index=start, count=1000, outline=outline)
         assert len(page.text.encode()) <= 50 << 10
         assert page.next_index is None or f"cell_index={page.next_index}" in page.text
+        assert page.next_index is None or page.notices[-1].fields["next_index"] == page.next_index
         seen, start = seen + page.cells, page.next_index
     assert [cell.index for cell in seen] == list(range(600))
     assert all(cell.truncated == outline for cell in seen)
@@ -393,7 +486,7 @@ def test_pages_are_bounded_and_miss_no_cell(editor, file, outline):
 
 def test_a_huge_output_keeps_both_ends_and_the_whole_source(editor, file):
     output = {"output_type": "error", "traceback": ["\x1b[31mfirst", "x" * 10**6, "last"]}
-    set_cells(file, [{"cell_type": "code", "source": "boom()", "outputs": [output]}])
+    set_cells(file, [{"execution_count": 1, "source": "boom()", "outputs": [output]}])
     page = read(editor, cell_index=0)
     assert "boom()\n--- output\nfirst" in page.text and page.text.endswith("last")
     assert page.cells[0].truncated and len(page.text) <= 50 << 10

@@ -4,41 +4,53 @@ from typing import Annotated, Literal, Self
 
 from pydantic import Field, model_validator
 
-from cellblock.models.artifacts import Artifact
+from cellblock.models.artifacts import Artifact, OutputBound
 from cellblock.models.base import Env, PathText, Response, SessionName, Text
-from cellblock.models.calls import CellError, State, Status
+from cellblock.models.calls import CellError, Image, State, Status
 from cellblock.models.files import FileRef
 from cellblock.models.notices import WithNotices
 
 MAX_SOURCE_CHARS = 10_000_000
 
-Action = Literal["edit", "insert", "delete"]
+Action = Literal["edit", "insert", "delete", "move", "clear_outputs"]
 CellType = Literal["code", "markdown", "raw"]
 Label = Annotated[Text, Field(min_length=1, max_length=200)]
 
 
-class NotebookEdit(FileRef):
+class Bounded(FileRef):
+    """A request that may ask for a smaller answer than the settings of these names allow."""
+
+    max_output_bytes: OutputBound | None = None
+    max_media_bytes: int | None = Field(None, ge=0, le=2**53, description="Lowers the setting.")
+
+
+class NotebookEdit(Bounded):
+    """Change one cell. With none named, `insert` appends and `clear_outputs` takes every cell."""
+
     action: Action
     cell_index: int | None = Field(None, description="From 0. For `insert`, the new cell's place.")
     cell_id: Label | None = Field(None, description="For `insert`, the cell to insert after.")
     content: Text | None = Field(None, max_length=MAX_SOURCE_CHARS, description="The new source.")
-    cell_type: CellType | None = Field(None, description="For `insert`; `code` by default.")
+    cell_type: CellType | None = Field(None, description="A new cell is `code` by default.")
+    to_index: int | None = Field(None, description="For `move`, the cell's new index.")
     if_revision: Label | None = Field(None, description="Refuse if the file has changed since.")
 
 
 class NotebookEdited(Response):
+    """What an edit did. The cell's fields are null after `clear_outputs` on every cell."""
+
     text: str
     path: str = Field(description="Relative to the workspace.")
     action: Action
-    cell_index: int
-    cell_type: str
+    cell_index: int | None = Field(description="Where the cell is now, or after `delete` was.")
+    cell_type: str | None
     total_cells: int
-    cell_source: str = Field(description="The new source, or after `delete` the old.")
+    cell_source: str | None = Field(description="The new source, or after `delete` the old.")
     cell_id: str | None
     revision: str
 
 
-class NotebookRead(FileRef):
+class NotebookRead(Bounded):
     """With no cell named, an outline of one line a cell. Otherwise whole cells, with outputs."""
 
     cell_index: int | None = Field(None, description="The first cell to show, from 0.")
@@ -61,14 +73,18 @@ class NotebookCell(Response):
     source: str = Field(description="In an outline, the start of the first line.")
     output: str = Field(description="The outputs as text; empty in an outline.")
     truncated: bool = Field(description="Whether any of the source or the outputs is left out.")
+    stale: bool = Field(False, description="Whether the outputs are from an earlier source or run.")
 
 
-class NotebookView(Response):
+class NotebookView(WithNotices):
+    """Some of a notebook's cells, within the bounds of one result."""
+
     text: str
     path: str = Field(description="Relative to the workspace.")
     revision: str
     total_cells: int
     cells: list[NotebookCell]
+    images: list[Image] = Field([], description="Those of `cells`, in order; none in an outline.")
     next_index: int | None = Field(description="The first cell that did not fit, if any.")
 
 
@@ -76,7 +92,7 @@ class NotebookCreate(FileRef):
     """Make an empty Python notebook, where no file is."""
 
 
-class NotebookRun(FileRef):
+class NotebookRun(Bounded):
     output: PathText | None = Field(None, description="Save here, and leave `path` as it is.")
     session: SessionName | None = Field(None, description="By default, a new one in its folder.")
     timeout: float | None = Field(None, description="Seconds for each cell, 1 to 600.")

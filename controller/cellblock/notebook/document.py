@@ -1,8 +1,8 @@
 """A notebook in memory. Only a cell that changes is written anew; the rest keep their bytes."""
 
-import codecs
 import hashlib
 import json
+import re
 import secrets
 from collections.abc import Iterable
 from contextlib import suppress
@@ -12,6 +12,7 @@ from typing import Any
 from cellblock.errors import Conflict, InvalidRequest, NotFound, TooLarge
 from cellblock.notebook import layout
 
+NOT_RUN: dict[str, Any] = {"execution_count": None, "outputs": []}
 EMPTY = {
     "cells": [],
     "metadata": {
@@ -22,36 +23,58 @@ EMPTY = {
     "nbformat_minor": 5,
 }
 
+# Some editors give a kernel's name and no language. Any other name is some Python environment's.
+_OTHER_KERNELS = re.compile(r"ir\d*|(julia|scala|bash|octave|matlab|sagemath)([-_][\d.]+)?")
+
 
 class Notebook:
+    """The cells of an `.ipynb` file. Raises `InvalidRequest` or `TooLarge` if it is not one."""
+
     def __init__(self, path: str, data: bytes) -> None:
         self.path = path
         self._data = data
-        self._parts = _parse(path, data)
-        self._newline = layout.newline_of(self._parts.head)
+        self._layout, self._fields = _parse(path, data)
 
     @classmethod
     def empty(cls, path: str) -> "Notebook":
-        return cls(path, layout.dump(EMPTY, "\n") + b"\n")
+        return cls(path, layout.JUPYTER.dump(EMPTY, depth=0) + b"\n")
 
     def __len__(self) -> int:
-        return len(self._parts.cells)
+        return len(self._layout.cells)
 
     @cached_property
     def revision(self) -> str:
         """Of the bytes that were loaded."""
         return revision_of([self._data])
 
+    @property
+    def other_language(self) -> str | None:
+        """The language that the notebook declares, unless that is Python."""
+        metadata = self._fields.get("metadata")
+        kernel = field(metadata, "kernelspec", "name")
+        declarations = (
+            field(metadata, "application/vnd.databricks.v1+notebook", "language"),
+            field(metadata, "kernelspec", "language"),
+            kernel if _OTHER_KERNELS.fullmatch(str(kernel)) else None,
+            field(metadata, "language_info", "name"),
+            field(metadata, "kaggle", "language"),
+        )
+        for language in declarations:
+            # VS Code writes "plaintext" until a kernel has been chosen.
+            if isinstance(language, str) and language not in ("", "plaintext"):
+                return None if re.match("i?python|pyspark", language.lower()) else language
+        return None
+
     def cell(self, index: int) -> dict[str, Any]:
         """A copy to read, parsed anew each time. Its fields may hold anything."""
-        cell: dict[str, Any] = layout.load(self._parts.cells[index])
+        cell: dict[str, Any] = layout.load(self._layout.cells[index])
         return cell
 
     def find(self, index: int | None, cell_id: str | None) -> int:
         """The index of the one cell that an index, an id or both name."""
         if cell_id is None:
             return self.checked_index(index, last=len(self) - 1)
-        found = [at for at in range(len(self)) if self.cell(at).get("id") == cell_id]
+        found = [at for at in range(len(self)) if id_of(self.cell(at)) == cell_id]
         if not found:
             raise NotFound(f"{self.path} has no cell with the id {cell_id!r}. Read it for the ids.")
         if index is None and len(found) > 1:
@@ -74,31 +97,91 @@ class Notebook:
             raise InvalidRequest(f"Cell index {index} is out of range for {self.path}; {valid}.")
         return index
 
-    def insert(self, index: int, cell_type: str, source: str) -> None:
+    def insert(self, index: int, cell_type: str, source: str, **fields: Any) -> None:
+        """Add a cell. `fields` take the place of its defaults, such as empty `metadata`."""
         cell: dict[str, Any] = {"cell_type": cell_type, "metadata": {}, "source": lines(source)}
         if cell_type == "code":
-            cell |= {"execution_count": None, "outputs": []}
-        minor = self._parts.fields.get("nbformat_minor")
+            cell |= NOT_RUN
+        minor = self._fields.get("nbformat_minor")
         if isinstance(minor, int | float) and minor >= 5:
             cell["id"] = secrets.token_hex(8)
-        cell = dict(sorted(cell.items()))  # Jupyter's order, so that its next save moves nothing.
-        self._parts.cells.insert(index, layout.dump(cell, self._newline + "  "))
+        self._layout.insert(index, self._dump(_in_jupyter_order(cell | fields)))
 
     def update(self, index: int, **fields: Any) -> None:
-        """Set fields of a cell, such as `source`, `outputs` or `execution_count`."""
-        try:
-            layout.check_nesting(fields, above=2)
-        except RecursionError:
-            raise _too_deep(f"The change to {self.path}") from None
-        cell = layout.load_exactly(self._parts.cells[index]) | fields
-        self._parts.cells[index] = layout.dump(cell, self._newline + "  ")
+        """Set fields of a cell, such as `source` or `outputs`. Its others keep their bytes."""
+        self._layout.cells[index] = self._dump(layout.members(self._layout.cells[index]) | fields)
+
+    def change_type(self, index: int, cell_type: str) -> None:
+        """Only a code cell has outputs, and only the others have attachments."""
+        cell = layout.members(self._layout.cells[index])
+        was_in_order = list(cell) == sorted(cell)
+        if cell_type == "code":
+            if self.cell(index).get("attachments"):
+                raise InvalidRequest(
+                    f"Cell {index} of {self.path} has attached images, which a code cell cannot "
+                    "hold. Insert a new code cell instead."
+                )
+            cell.pop("attachments", None)
+            cell |= NOT_RUN
+        else:
+            cell = {key: value for key, value in cell.items() if key not in NOT_RUN}
+        cell["cell_type"] = cell_type
+        self._layout.cells[index] = self._dump(_in_jupyter_order(cell) if was_in_order else cell)
+
+    def clear_outputs(self, index: int) -> bool:
+        """Returns whether there was anything to clear."""
+        cell = self.cell(index)
+        has_run = bool(cell.get("outputs")) or cell.get("execution_count") is not None
+        if has_run:
+            self.update(index, **NOT_RUN)
+        return has_run
+
+    def mark_stale(self, index: int) -> None:
+        """Keep a cell's outputs, but no longer as the result of its source. See `is_stale`."""
+        if self.cell(index).get("execution_count") is not None:
+            self.update(index, execution_count=None)
+
+    def move(self, index: int, to_index: int) -> None:
+        self._layout.cells.insert(to_index, self._layout.cells.pop(index))
 
     def delete(self, index: int) -> None:
-        del self._parts.cells[index]
+        self._layout.delete(index)
 
     def pieces(self) -> list[layout.Piece]:
         """The file as it should now be."""
-        return layout.join(self._parts)
+        return self._layout.pieces()
+
+    def _dump(self, cell: dict[str, Any]) -> bytes:
+        try:
+            layout.check_nesting(cell, above=2)
+        except RecursionError:
+            raise _too_deep(f"The change to {self.path}") from None
+        return self._layout.style.dump(cell, depth=2)
+
+
+def field(value: Any, *keys: str) -> Any:
+    """`value[key][key]...`, or None where the file has something else."""
+    for key in keys:
+        value = value.get(key) if isinstance(value, dict) else None
+    return value
+
+
+def id_of(cell: dict[str, Any]) -> Any:
+    """Colab saves format 4.0, which has no ids, and keeps its own in the metadata."""
+    return cell.get("id") or field(cell, "metadata", "id")
+
+
+def tags_of(cell: dict[str, Any]) -> list[Any]:
+    tags = field(cell, "metadata", "tags")
+    return tags if isinstance(tags, list) else []
+
+
+def is_stale(cell: dict[str, Any]) -> bool:
+    """Outputs with no execution count are left from an earlier source or run.
+
+    The mark is in the file, and in the format's own terms: every editor shows it as `[ ]`.
+    """
+    return bool(cell.get("outputs")) and cell.get("execution_count") is None
 
 
 def revision_of(pieces: Iterable[layout.Piece]) -> str:
@@ -121,17 +204,23 @@ def joined(text: object) -> str:
     return text if isinstance(text, str) else ""
 
 
-def _parse(path: str, data: bytes) -> layout.Split:
-    data = data.removeprefix(codecs.BOM_UTF8)
+def _in_jupyter_order(cell: dict[str, Any]) -> dict[str, Any]:
+    """So that Jupyter's next save moves nothing."""
+    return dict(sorted(cell.items()))
+
+
+def _parse(path: str, data: bytes) -> tuple[layout.Layout, dict[str, Any]]:
+    """The layout, and the top-level fields but for the cells."""
     try:
         with suppress(ValueError):
-            parts = layout.split(data)
-            _check_shape(path, parts.fields)
-            return parts
+            pieces, fields = layout.split_by_indent(data)
+            _check_shape(path, fields)
+            return pieces, fields
         fields = layout.load(data)
         layout.check_nesting(fields)
         _check_shape(path, fields)
-        return _laid_out(layout.load_exactly(data), like=data)
+        fields["cells"] = []
+        return layout.split_by_parsing(data), fields
     except UnicodeDecodeError as error:
         cause = f"byte {error.start} is not UTF-8. Save it as UTF-8"
     except json.JSONDecodeError as error:
@@ -139,11 +228,6 @@ def _parse(path: str, data: bytes) -> layout.Split:
     except RecursionError:
         raise _too_deep(path) from None
     raise InvalidRequest(f"Invalid JSON in the notebook {path}: {cause}.")
-
-
-def _laid_out(fields: dict[str, Any], like: bytes) -> layout.Split:
-    ending = like[like.rindex(b"}") + 1 :]
-    return layout.split(layout.dump(fields, layout.newline_of(like)) + ending)
 
 
 def _too_deep(what: str) -> TooLarge:

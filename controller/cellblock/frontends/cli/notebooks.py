@@ -20,7 +20,7 @@ from cellblock.frontends.cli.options import (
 )
 
 if TYPE_CHECKING:
-    from cellblock.models.calls import Progress
+    from cellblock.models.calls import Image, Progress
 
 app = group("notebook", "Read, edit and run .ipynb files in the workspace.")
 
@@ -32,6 +32,8 @@ File = Annotated[str | None, Option("--file", "-f", metavar="FILE", help="The so
 Revision = Annotated[
     str | None, Option(metavar="REVISION", help="Refuse if the file has changed since.")
 ]
+CellType = Literal["code", "markdown", "raw"]
+Images = Annotated[str | None, Option(metavar="DIR", help="Save the cells' images here.")]
 
 
 @command(app)
@@ -47,6 +49,7 @@ def read(
     id: Id = None,
     count: Annotated[int | None, Option(metavar="N", help="How many cells to show.")] = None,
     outline: Annotated[bool, Option("--outline", help="One line a cell.")] = False,
+    images: Images = None,
     cwd: Cwd = None,
 ) -> None:
     """Print an outline, or whole cells with their outputs."""
@@ -56,10 +59,13 @@ def read(
     which = {"cell_index": index, "cell_id": id, "count": count, "outline": outline or None}
     view = ask(READ_NOTEBOOK, path=path, cwd=cwd, **which)
     text = view.text
-    if view.next_index is not None:  # Its last line names the fields of a request, not our flags.
-        text, _, last = text.rpartition("\n")
-        text += "\n" + last.replace("cell_index=", "--index ").replace("outline=true", "--outline")
+    for notice in view.notices:
+        if notice.code == "more_cells":  # Its own sentence names a request's fields, not flags.
+            flags = f"--index {notice.fields['next_index']}"
+            flags += " --outline" if notice.fields["outline"] else f" --count {view.total_cells}"
+            text = f"{text.removesuffix(notice)}[More cells follow. Read on with {flags}.]"
     show(view, text)
+    _save_images(view.images, images)
 
 
 @command(app)
@@ -69,12 +75,15 @@ def edit(
     id: Id = None,
     content: Content = None,
     file: File = None,
+    type: Annotated[CellType | None, Option(help="Change the cell's type.")] = None,
     if_revision: Revision = None,
     cwd: Cwd = None,
     expand: Expand = False,
 ) -> None:
-    """Replace a cell's source."""
-    _change("edit", path, index, id, if_revision, cwd, expand, content=_source(content, file))
+    """Replace a cell's source, or change its type."""
+    changes_only_the_type = type is not None and content is None and file is None
+    source = None if changes_only_the_type else _source(content, file)
+    _change("edit", path, index, id, if_revision, cwd, expand, content=source, cell_type=type)
 
 
 @command(app)
@@ -84,12 +93,12 @@ def insert(
     id: Annotated[str | None, Option("--id", metavar="ID", help="Insert after this cell.")] = None,
     content: Content = None,
     file: File = None,
-    type: Annotated[Literal["code", "markdown", "raw"], Option(help="The cell's type.")] = "code",
+    type: Annotated[CellType, Option(help="The cell's type.")] = "code",
     if_revision: Revision = None,
     cwd: Cwd = None,
     expand: Expand = False,
 ) -> None:
-    """Insert a cell."""
+    """Insert a cell, by default at the end."""
     source = _source(content, file)
     _change("insert", path, index, id, if_revision, cwd, expand, content=source, cell_type=type)
 
@@ -105,6 +114,29 @@ def delete(
 ) -> None:
     """Delete a cell, and print its source."""
     _change("delete", path, index, id, if_revision, cwd, expand)
+
+
+@command(app)
+def move(
+    path: Path,
+    to: Annotated[int, Option(metavar="N", help="The cell's new index.")],
+    index: Index = None,
+    id: Id = None,
+    if_revision: Revision = None,
+    cwd: Cwd = None,
+    expand: Expand = False,
+) -> None:
+    """Move a cell, with its outputs."""
+    _change("move", path, index, id, if_revision, cwd, expand, to_index=to)
+
+
+@command(app, "clear-outputs")
+def clear_outputs(
+    path: Path, index: Index = None, id: Id = None, if_revision: Revision = None, cwd: Cwd = None
+) -> None:
+    """Remove the outputs of one cell, or of all."""
+    which = {"cell_index": index, "cell_id": id, "if_revision": if_revision}
+    perform("EDIT_NOTEBOOK", action="clear_outputs", path=path, cwd=cwd, **which)
 
 
 @command(app)
@@ -154,6 +186,15 @@ def run(
     return streams.Exit.after(ran.status)
 
 
+def _save_images(images: "list[Image]", folder: str | None) -> None:
+    if folder is not None:
+        from cellblock.frontends.cli.album import Album
+
+        saver = Album(given.settings(), folder)
+        for image in images:
+            streams.note(saver.save(image))
+
+
 def _source(content: str | None, file: str | None) -> str | None:
     from cellblock.models.notebooks import MAX_SOURCE_CHARS
 
@@ -177,7 +218,7 @@ def _change(
     from cellblock.frontends.cli.client import ask, show
     from cellblock.models.operations import EDIT_NOTEBOOK
 
-    if index is None and id is None:
+    if index is None and id is None and action != "insert":
         raise InvalidRequest("Say which cell, with --index or --id.")
     which = {"cell_index": index, "cell_id": id, "if_revision": if_revision}
     edited = ask(EDIT_NOTEBOOK, action=action, path=path, cwd=cwd, **which, **cell)
@@ -185,5 +226,7 @@ def _change(
         from cellblock.frontends.cli.terminal import show_edit
 
         show_edit(edited, expand)
+    elif action == "delete":  # `text` may have only the ends of a long source.
+        show(edited, f"{edited.text.splitlines()[0]}\n{edited.cell_source}")
     else:
-        show(edited, f"{edited.text}\n{edited.cell_source}" if action == "delete" else None)
+        show(edited)

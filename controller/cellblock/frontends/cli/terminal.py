@@ -93,13 +93,14 @@ def status_event(event: dict[str, Any]) -> Text:
 
 
 def show_edit(edited: "NotebookEdited", expand: bool) -> None:
-    place = f" {one_line(edited.path)}, cell {edited.cell_index} ({one_line(edited.cell_type)})"
-    language = {"code": "python", "markdown": "markdown"}.get(edited.cell_type, "text")
-    code = source(edited.cell_source, language, None if expand else EDIT_LINES)
+    cell_type = edited.cell_type or ""
+    place = f" {one_line(edited.path)}, cell {edited.cell_index} ({one_line(cell_type)})"
+    language = {"code": "python", "markdown": "markdown"}.get(cell_type, "text")
+    code = source(edited.cell_source or "", language, None if expand else EDIT_LINES)
     console().print(
         Text.assemble(("✓ ", "green"), (edited.action, "bold"), place, overflow="fold"),
         Panel(code, border_style="dim"),
-        literal(edited.text, "dim"),
+        literal(edited.text.splitlines()[0], "dim"),
         sep="\n",
     )
 

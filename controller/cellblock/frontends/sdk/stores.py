@@ -109,6 +109,8 @@ class AsyncFiles:
 
 
 class AsyncNotebooks:
+    """`.ipynb` files in the workspace. Only `run` needs a kernel. Cells count from 0."""
+
     def __init__(self, transport: Transport) -> None:
         self._transport = transport
 
@@ -121,9 +123,17 @@ class AsyncNotebooks:
         cell_id: str | None = None,
         content: str | None = None,
         cell_type: CellType | None = None,
+        to_index: int | None = None,
         if_revision: str | None = None,
         cwd: AnyPath | None = None,
     ) -> NotebookEdited:
+        """Change the cell that `cell_index` or `cell_id` names.
+
+        `edit` sets its `content`, its `cell_type` or both. `insert` adds one, at the end unless a
+        place is given. `delete` removes it, `move` puts it at `to_index`, and `clear_outputs`
+        empties it, or every cell if none is named. Raises `Conflict` if the file is no longer at
+        `if_revision`.
+        """
         return await self._transport.perform(
             ops.EDIT_NOTEBOOK, NotebookEdit.of(**_fields(locals()))
         )
@@ -138,11 +148,13 @@ class AsyncNotebooks:
         outline: bool | None = None,
         cwd: AnyPath | None = None,
     ) -> NotebookView:
+        """An outline or, from a cell that is named, `count` whole cells with their images."""
         return await self._transport.perform(
             ops.READ_NOTEBOOK, NotebookRead.of(**_fields(locals()))
         )
 
     async def create(self, path: AnyPath, *, cwd: AnyPath | None = None) -> NotebookView:
+        """Make an empty Python notebook. Raises `Conflict` if the file exists."""
         return await self._transport.perform(
             ops.CREATE_NOTEBOOK, NotebookCreate.of(**_fields(locals()))
         )
