@@ -7,22 +7,31 @@ ENTRYPOINT ["python3", "-I", "-X", "utf8", "-m", "cellblock_gateway"]
 ENV PIP_BREAK_SYSTEM_PACKAGES=1 PIP_DISABLE_PIP_VERSION_CHECK=1 PIP_NO_CACHE_DIR=1 \
     PIP_ROOT_USER_ACTION=ignore LANG=C.UTF-8
 
+# The slow steps come first, so that a change to anything below them rebuilds in seconds.
+RUN apt-get update \
+    && apt-get install -y --no-install-recommends \
+        python3 python3-pip python3-venv python-is-python3 socat \
+        bc bzip2 curl file git jq make patch poppler-utils procps ripgrep sqlite3 tree unzip \
+        wget xxd xz-utils zip \
+        ca-certificates locales-all media-types tzdata tzdata-legacy \
+        fontconfig fonts-dejavu-core fonts-liberation fonts-noto-cjk fonts-noto-core \
+        fonts-symbola fonts-wqy-microhei \
+    && apt-get clean && rm -rf /var/lib/apt/lists/*
+
 # For a company mirror. A build argument reaches pip as a variable, and stays out of the sandbox's
 # environment; the certificates in certificates/ are trusted during the build alone.
 ARG PIP_INDEX_URL
 COPY certificates/* /opt/cellblock/certificates/
-COPY pip-install gateway/packages.py gateway/requirements.txt /opt/cellblock/
-RUN apt-get update \
-    && apt-get install -y --no-install-recommends \
-        ca-certificates curl git procps python3 python3-pip python-is-python3 socat tzdata \
-    && rm -rf /var/lib/apt/lists/* \
-    && sh /opt/cellblock/pip-install --require-hashes --no-deps --ignore-installed \
+COPY pip-install gateway/requirements.txt /opt/cellblock/
+RUN sh /opt/cellblock/pip-install --require-hashes --no-deps --ignore-installed --no-compile \
         -r /opt/cellblock/requirements.txt \
-    && MPLCONFIGDIR=/opt/cellblock/matplotlib python3 -c "import matplotlib.pyplot"
+    && python3 -m compileall -qq -j 0 -x /tests/ /usr/local/lib
 
 # Requirements, separated by commas or newlines, on top of the pinned ones.
 ARG PACKAGES
-RUN python3 /opt/cellblock/packages.py
+COPY gateway/packages.py /opt/cellblock/
+RUN python3 /opt/cellblock/packages.py \
+    && MPLCONFIGDIR=/opt/cellblock/matplotlib python3 -c "import matplotlib.pyplot"
 
 # /run/cellblock is what keeps code away from the gateway's socket.
 COPY gateway/cellblock_gateway /opt/cellblock/python/cellblock_gateway
