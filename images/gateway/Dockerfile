@@ -39,5 +39,8 @@ RUN chmod -R a+rX /opt/cellblock \
     && python3 -m compileall -q /opt/cellblock/python \
     && echo /opt/cellblock/python > "$(python3 -c 'import site; print(site.getsitepackages()[0])')/cellblock.pth" \
     && install -d -m 0700 -o 60999 /run/cellblock \
-    && install -d -m 0777 /run/cellblock/door /outbox /packages \
-    && mkdir /workspace
+    && install -d -m 0777 /run/cellblock/door /run/cellblock/socket /run/cellblock/egress \
+        /outbox /packages \
+    && groupadd --gid 1000 user \
+    && useradd --uid 1000 --gid 1000 --home-dir /home/user --shell /bin/bash user \
+    && install -d -m 0777 -o user -g user /workspace /home/user
