@@ -1,5 +1,5 @@
 # The appliance. docs/compose.md describes it; scripts/up builds, protects and starts it.
-# The gateway's policy is that of controller/cellblock/backends/policy.py, and a test compares them.
+# The gateway's policy is that of controller/cellblock/backends/spec.py, and a test compares them.
 
 x-locked-down: &locked-down
   pull_policy: never
@@ -88,6 +88,7 @@ services:
       args:
         BASE_IMAGE: ${CELLBLOCK_BASE_IMAGE:-debian:trixie-slim}
         PACKAGES: ${CELLBLOCK_PACKAGES:-}
+        SYSTEM_PACKAGES: ${CELLBLOCK_SYSTEM_PACKAGES:-}
         PIP_INDEX_URL: ${PIP_INDEX_URL:-}
     environment:
       CELLBLOCK_PRELOAD: ${CELLBLOCK_PRELOAD:-numpy,pandas,matplotlib.pyplot}
@@ -99,8 +100,11 @@ services:
       - packages:/packages
       - egress:/egress:ro
     network_mode: none
-    tmpfs: ["/tmp:size=${CELLBLOCK_TMP_SIZE:-1073741824},mode=1777,exec"]
-    cap_add: [KILL, SETGID, SETUID]
+    tmpfs:
+      - /tmp:size=${CELLBLOCK_TMP_SIZE:-1073741824},mode=1777,exec
+      - /home/user:size=${CELLBLOCK_TMP_SIZE:-1073741824},mode=777,exec
+      - /private:size=${CELLBLOCK_TMP_SIZE:-1073741824},mode=1333,exec
+    cap_add: [CHOWN, KILL, SETGID, SETUID]
     init: true
     mem_limit: ${CELLBLOCK_MEMORY:-4g}
     memswap_limit: ${CELLBLOCK_MEMORY:-4g}

@@ -47,7 +47,19 @@ def image(tmp_path_factory):
         (pytest.fail if os.environ.get("CI") else pytest.skip)(f"needs Docker: {error}")
     with open(tmp_path_factory.getbasetemp().parent / "image.lock", "w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)  # Only one of xdist's workers builds it.
-        return ensure_image(Settings.load())
+        tag = ensure_image(Settings.load())
+    yield tag
+    remove_volumes(tmp_path_factory.getbasetemp())
+
+
+def remove_volumes(folder):
+    """Those of the workspaces and homes in `folder`, which would outlast their gateways."""
+    with engine() as api:
+        found = api.volumes(filters={"label": "cellblock.home", "dangling": True})
+        for volume in found["Volumes"] or ():
+            places = (volume["Labels"][f"cellblock.{name}"] for name in ("home", "workspace"))
+            if any(Path(place).is_relative_to(folder) for place in places):
+                api.remove_volume(volume["Name"])
 
 
 @pytest.fixture(scope="session")

@@ -166,8 +166,9 @@ def test_a_listed_name_with_a_private_address_is_refused_and_the_proxy_ends_with
 
     running = containers(place["workspace"])
     [gateway] = [c for c in running if "cellblock.gateway" in c["Labels"]]
-    volumes = {mount["Name"] for c in running for mount in c["Mounts"] if mount.get("Name")}
-    assert (len(running), len(volumes)) == (2, 2)
+    named = {mount.get("Name") for c in running for mount in c["Mounts"]}
+    volumes = {name for name in named if name and not name.startswith("cellblock-")}
+    assert (len(running), len(volumes)) == (2, 1)
     with engine() as api:
         api.kill(gateway["Id"])
         eventually(lambda: not containers(place["workspace"]))

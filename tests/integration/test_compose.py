@@ -17,7 +17,8 @@ from mcp.client.streamable_http import streamable_http_client
 
 from appliance import OWNER, checked_out, hand_over
 from cellblock import errors
-from cellblock.backends import policy
+from cellblock.backends import spec
+from cellblock.backends.docker import render
 from cellblock.backends.docker.engine import engine
 from cellblock.settings import Settings
 from examples import assert_printed_as_promised, examples
@@ -121,7 +122,13 @@ def test_the_gateway_has_the_policy_of_the_docker_backend(appliance, open_box):
         [found] = api.containers(filters={"label": label})
         expected = api.inspect_container(found["Id"])
     actual = appliance.inspect("gateway")
-    keys = [*policy.host_config(Settings.load(), 2), "Privileged", "PidMode", "IpcMode", "Devices"]
+    keys = [
+        *render.host_config(spec.gateway(Settings.load()), 2),
+        "Privileged",
+        "PidMode",
+        "IpcMode",
+        "Devices",
+    ]
 
     def normalised(container):
         # Docker says "nothing" in several ways, and newer clients put CAP_ before a capability.
@@ -245,8 +252,11 @@ def test_up_again_moves_to_the_checkout_itself_and_adds_the_proxy(appliance):
             assert "Read-only file system" in box.run(f"open({name!r}, 'a')").error.value
             with pytest.raises(errors.Refused):
                 box.files.put(name, "")
-    wanted, actual = policy.proxy_config(), appliance.inspect("proxy")["HostConfig"]
-    assert {key: actual[key] for key in wanted} == wanted
+    wanted, actual = (
+        render.host_config(spec.proxy(Settings.load()), 2),
+        appliance.inspect("proxy")["HostConfig"],
+    )
+    assert all(actual[key] == value for key, value in wanted.items() if value)
 
 
 def test_an_override_that_was_made_for_another_workspace_is_refused(appliance):

@@ -9,7 +9,8 @@ import sys
 import pytest
 
 from cellblock import Sandbox
-from cellblock.backends import policy
+from cellblock.backends import spec
+from cellblock.backends.docker import render
 from cellblock.backends.docker.container import DockerBackend
 from cellblock.backends.docker.engine import engine
 from cellblock.backends.docker.image import SOURCES
@@ -50,11 +51,19 @@ def weaken(monkeypatch, tmp_path):
             source = (SOURCES / "gateway/cellblock_gateway" / name).read_text()
             assert old in source
             (edited := tmp_path / name.replace("/", "-")).write_text(source.replace(old, new))
-            mounts.append(policy.bind(edited, f"/opt/cellblock/python/cellblock_gateway/{name}"))
+            mounts.append(
+                spec.HostFolder(edited, f"/opt/cellblock/python/cellblock_gateway/{name}")
+            )
         # Neither is part of a gateway's key, so it is still found and stopped after the test.
-        sound, usual = policy.host_config, policy.workspace_mounts
-        monkeypatch.setattr(policy, "host_config", lambda *given: sound(*given) | dict(config))
-        monkeypatch.setattr(policy, "workspace_mounts", lambda *given: usual(*given) + mounts)
+        sound, usual = render.host_config, spec.gateway
+
+        def with_mounts(*given):
+            gateway = usual(*given)
+            gateway.mounts.extend(mounts)
+            return gateway
+
+        monkeypatch.setattr(render, "host_config", lambda *given: sound(*given) | dict(config))
+        monkeypatch.setattr(spec, "gateway", with_mounts)
 
     return weaken
 
@@ -102,7 +111,7 @@ def test_a_container_without_the_policy_fails_each_check_of_it(examined, weaken,
         {"NetworkMode": "bridge", "ReadonlyRootfs": False, "Tmpfs": {}, "Init": False}
         | {"CapDrop": [], "SecurityOpt": ["no-new-privileges:true", "seccomp=unconfined"]}
         | {"Memory": 0, "MemorySwap": 0, "NanoCpus": 0, "PidsLimit": 0},
-        mounts=[policy.bind(store, "/store"), policy.bind(store, "/data/sets")],
+        mounts=[spec.HostFolder(store, "/store"), spec.HostFolder(store, "/data/sets")],
     )
     failed = failures(examined())
     assert failed.pop("audit").endswith("audit.jsonl is open to other users")
@@ -178,7 +187,7 @@ def test_a_proxy_that_lets_everything_through_fails(examined, monkeypatch, tmp_p
 
     def with_open_rules(backend, api, role, environment, config):
         if role == "proxy":
-            config["Mounts"].append(policy.bind(rules, "/opt/proxy/rules.py"))
+            config["Mounts"].append(spec.HostFolder(rules, "/opt/proxy/rules.py"))
         return create(backend, api, role, environment, config)
 
     monkeypatch.setattr(DockerBackend, "_create", with_open_rules)

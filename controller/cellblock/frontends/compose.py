@@ -9,7 +9,8 @@ import time
 from pathlib import Path
 from typing import Any
 
-from cellblock.backends import door, policy
+from cellblock.backends import door, policy, spec
+from cellblock.backends.docker.render import bind_folder
 from cellblock.client.token import server_token
 from cellblock.errors import CellblockError, GatewayError, InvalidSetting, Refused
 from cellblock.settings import Settings
@@ -86,7 +87,7 @@ def override(checkout: str, workspace: str, mounts: str, compose_version: str) -
     volumes = [
         {"type": "bind", "source": b["Source"], "target": b["Target"], "read_only": b["ReadOnly"]}
         | options
-        for b in (*binds, *policy.data_mounts(settings))
+        for b in (*binds, *map(bind_folder, spec.data_folders(settings)))
     ]
     environment = {
         "MADE_FOR": os.environ["ASKED_FOR"],

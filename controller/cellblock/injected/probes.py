@@ -15,11 +15,11 @@ from urllib.parse import urlsplit
 
 from cellblock_gateway.system import cgroup
 
-SUPERVISORS_CAPABILITIES = 0b1110_0000  # KILL, SETGID and SETUID.
+SUPERVISORS_CAPABILITIES = 0b1110_0001  # CHOWN, KILL, SETGID and SETUID.
 NO_LIMIT = 1 << 60  # cgroup v1 has no word for it, only a huge number.
 EXPECTED_MOUNTS = re.compile(
-    r"/(|tmp|outbox|packages|egress|etc/(hosts|hostname|resolv\.conf)|(usr/)?sbin/docker-init"
-    r"|run/cellblock/\w+|(proc|sys|dev|workspace|data|mnt)(/.*)?)"
+    r"/(|tmp|home/user|private|outbox|packages|egress|etc/(hosts|hostname|resolv\.conf)"
+    r"|(usr/)?sbin/docker-init|run/cellblock/\w+|(proc|sys|dev|workspace|data|mnt)(/.*)?)"
 )
 SECRET_NAME = re.compile(r"TOKEN|SECRET|PASSWORD|CREDENTIAL|_KEY$", re.IGNORECASE)
 NEIGHBOUR_SECONDS = 60
@@ -58,6 +58,8 @@ def mounts() -> Iterator[str]:
         point = line.split(" ")[1]
         if not EXPECTED_MOUNTS.fullmatch(point):
             yield f"{point} is mounted"
+        elif re.match("/mnt/data(/|$)", point) and os.path.samefile("/mnt/data", "/workspace"):
+            continue  # The workspace, under its other name.
         elif re.match("/(data|mnt)", point) and line.split(" ")[3].startswith("rw"):
             yield f"{point} is writable"
 

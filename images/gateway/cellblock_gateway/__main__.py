@@ -11,7 +11,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from types import ModuleType
 
-from cellblock_gateway.system import linux
+from cellblock_gateway.system import linux, ownership
 
 GATEWAY_UID = 60999
 PROXY_PORT = 3128
@@ -77,8 +77,8 @@ def start(run: Callable[[socket.socket], None], link: socket.socket, uid: int, g
 
 
 def main() -> int:
-    owner = os.stat("/workspace")
-    if owner.st_uid == GATEWAY_UID:
+    uid, gid = ownership.prepare()
+    if uid == GATEWAY_UID:
         sys.exit(f"The workspace belongs to uid {GATEWAY_UID}, which the gateway needs for itself.")
     gc.disable()  # Until the children have done their imports, which make little garbage.
     gateway_end, server_end = socket.socketpair()
@@ -91,7 +91,7 @@ def main() -> int:
     if path := os.environ.get("CELLBLOCK_TETHER"):
         hold_tether(path)
     names |= {
-        start(run_fork_server, server_end, owner.st_uid, owner.st_gid): "fork server",
+        start(run_fork_server, server_end, uid, gid): "fork server",
         start(run_gateway, gateway_end, GATEWAY_UID, GATEWAY_UID): "gateway",
     }
     signal.signal(signal.SIGTERM, lambda *_: os._exit(0))

@@ -5,10 +5,10 @@ import secrets
 from functools import partial
 from typing import Any
 
-from cellblock.backends import door, policy
+from cellblock.backends import door, policy, spec
 from cellblock.backends.backend import in_background
 from cellblock.backends.coordinator import Record, SharedBackend
-from cellblock.backends.docker import tunnel
+from cellblock.backends.docker import render, tunnel, volumes
 from cellblock.backends.docker.engine import engine, remove_labelled
 from cellblock.backends.docker.image import ensure_image, image_tag
 from cellblock.errors import GatewayError, NotFound
@@ -22,6 +22,7 @@ POLICY_SETTINGS = {
     *("memory", "tmp_size", "cpus", "pids", "runtime"),
 }
 THROUGH_EXEC = "exec:"
+TETHER = {"CELLBLOCK_TETHER": "/egress/tether.sock"}
 
 
 class DockerBackend(SharedBackend):
@@ -31,7 +32,7 @@ class DockerBackend(SharedBackend):
 
     def policy(self) -> object:
         chosen = self.settings.model_dump(include=POLICY_SETTINGS)
-        return image_tag(self.settings), chosen, policy.data_mounts(self.settings)
+        return image_tag(self.settings), chosen, spec.data_folders(self.settings), self._direct()
 
     async def logs(self) -> str:
         def read(container: str) -> str:
@@ -62,31 +63,39 @@ class DockerBackend(SharedBackend):
         with phase("container"):
             await in_background(partial(self._run, record))
 
+    def _direct(self) -> list[str]:
+        direct = getattr(getattr(self.workspace, "rules", None), "direct", ())
+        return ["/".join(parts) or "." for parts in direct if spec.WORKSPACE_IS_COPIED]
+
     def _run(self, record: Record) -> None:
         settings = self.settings
-        self._scanned = self.workspace.protections.scan()
+        gateway = spec.gateway(settings, self._direct(), spec.data_folders(settings))
         entrance = door.shared_folder(self.folder / "door")
         door.admit(entrance, record.token)
-        mounts = [
-            *policy.workspace_mounts(self.workspace.root, self._scanned, self.folder / "blanks"),
-            *policy.data_mounts(settings),
-            policy.bind(entrance, "/run/cellblock/door"),
-            policy.bind(door.shared_folder(self.folder / "outbox"), "/outbox"),
-            {"Type": "volume", "Target": "/packages"},
-        ]
-        environment = {
-            "CELLBLOCK_PRELOAD": ",".join(settings.preload),
-            "CELLBLOCK_IDLE_EXIT": str(settings.gateway_idle_timeout),
+        mounts = [render.bind(door.shared_folder(self.folder / "outbox"), "/outbox")]
+        for mount in gateway.mounts:
+            if isinstance(mount, spec.HostFolder):
+                mounts.append(render.bind_folder(mount))
+            elif mount.outlasts_container:
+                mounts.append(volumes.mount(mount, self.folder, self.workspace.root))
+            elif mount.name == "socket":
+                mounts.append(render.bind(entrance, mount.target))
+        if not spec.WORKSPACE_IS_COPIED:
+            self._scanned = self.workspace.protections.scan()
+            blanks = self.folder / "blanks"
+            mounts += policy.workspace_mounts(self.workspace.root, self._scanned, blanks)
+        environment = gateway.environment | {
+            "CELLBLOCK_IDLE_EXIT": str(settings.gateway_idle_timeout)
         }
         with engine() as api:
             info = api.info()
-            config = policy.host_config(settings, info["NCPU"]) | {"Mounts": mounts}
+            config = render.host_config(gateway, info["NCPU"]) | {"Mounts": mounts}
             record.url = f"unix://{entrance / door.SOCKET}"
             if tunnel.is_needed(settings, info):
                 tunnel.docker_command()  # Without it, there is no use in starting anything.
                 record.url, environment["CELLBLOCK_SOCKET"] = THROUGH_EXEC, tunnel.SOCKET_INSIDE
             if settings.allow_hosts:
-                environment |= self._proxy_environment()
+                environment |= TETHER
                 # Shared in this way, a volume is removed with whichever container ends last.
                 config["VolumesFrom"] = [f"{self._run_proxy(api)}:ro"]
             record.handle = self._create(api, "gateway", environment, config)
@@ -95,21 +104,17 @@ class DockerBackend(SharedBackend):
             api.start(record.handle)
 
     def _run_proxy(self, api: Any) -> str:
+        proxy = spec.proxy(self.settings)
         refusals = door.shared_folder(self.folder / "refusals")
         mounts = [
-            {"Type": "volume", "Target": "/egress"},  # In a VM, only a volume can hold a socket.
-            policy.bind(refusals, "/run/cellblock/refusals"),  # Where code cannot go.
+            # In a VM, only a volume can hold a socket.
+            *({"Type": "volume", "Target": mount.target} for mount in proxy.mounts),
+            render.bind(refusals, "/run/cellblock/refusals"),  # Where code cannot go.
         ]
-        config = policy.proxy_config() | {"Mounts": mounts}
-        proxy = self._create(api, "proxy", self._proxy_environment(), config)
-        api.start(proxy)
-        return proxy
-
-    def _proxy_environment(self) -> dict[str, str]:
-        return {
-            "CELLBLOCK_ALLOW_HOSTS": ",".join(self.settings.allow_hosts),
-            "CELLBLOCK_TETHER": "/egress/tether.sock",
-        }
+        config = render.host_config(proxy, 0) | {"Mounts": mounts}
+        container = self._create(api, "proxy", proxy.environment | TETHER, config)
+        api.start(container)
+        return container
 
     def _create(self, api: Any, role: str, environment: object, config: dict[str, Any]) -> str:
         container = api.create_container(
@@ -133,6 +138,8 @@ class DockerBackend(SharedBackend):
 
     async def _is_fit(self, gateway: Gateway) -> bool:
         scanned, self._scanned = self._scanned, None
+        if spec.WORKSPACE_IS_COPIED:
+            return True
         return not await asyncio.to_thread(self.guard.breaches, gateway.about, scanned)
 
     async def _last_words(self, record: Record) -> str | None:
@@ -150,6 +157,7 @@ class DockerBackend(SharedBackend):
                 was_running = remove_labelled(api, f"cellblock.gateway={self.key}")
                 if self.settings.allow_hosts:
                     remove_labelled(api, f"cellblock.proxy={self.key}")
+                volumes.remove_unused(api, self.settings.home)
                 return was_running
 
         self._stop_listening()

@@ -10,10 +10,10 @@ import weakref
 from contextlib import suppress
 from typing import Any
 
+from cellblock.backends.spec import GATEWAY_UID
 from cellblock.errors import InvalidSetting
 from cellblock.settings import Settings
 
-GATEWAY_UID = "60999"
 SOCKET_INSIDE = "/tmp/gateway/gateway.sock"  # In the gateway's home, which is 0700.
 
 
@@ -42,7 +42,7 @@ class Tunnel:
 
     def __init__(self, container: str) -> None:
         self.container = container
-        self._command = [docker_command(), "exec", "-i", "-u", GATEWAY_UID, container]
+        self._command = [docker_command(), "exec", "-i", "-u", str(GATEWAY_UID), container]
         self._command += ["socat", "-b", "65536", "-", f"UNIX-CONNECT:{SOCKET_INSIDE}"]
         self._carriers: list[subprocess.Popen[bytes]] = []
         folder = tempfile.mkdtemp(prefix="cellblock-")
