@@ -20,16 +20,38 @@ _ESCAPE = re.compile(
 _RETURNS = re.compile(rb"\r\r+")
 _OVERWRITTEN = re.compile(rb"(?<![^\r\n])([^\r\n]*+)\r(?!\Z)")
 
+# Binary data arrives as bytes that were not UTF-8, among control characters that no terminal
+# program prints. Text in another encoding has only the first, and `find -print0` only the second.
+# A stretch of it ends where this many ordinary characters follow each other.
+_TEXT_CHARS = 24
+_MIN_OF_EACH = 4
+_ODD_CONTROLS = r"\x00-\x06\x0e-\x1a\x1c-\x1f"
+_ORDINARY = rf"[^\ufffd{_ODD_CONTROLS}]"
+_SUSPECT = re.compile(
+    rf"[\ufffd{_ODD_CONTROLS}].*?(?={_ORDINARY}{{{_TEXT_CHARS}}}|{_ORDINARY}*\Z)", re.DOTALL
+)
+_HAS_CONTROLS = re.compile(rf"(?:[^{_ODD_CONTROLS}]*+[{_ODD_CONTROLS}]){{{_MIN_OF_EACH}}}")
+BINARY_PLACEHOLDER = "[binary data]"
+
 
 class Sanitiser:
-    """Text goes in and UTF-8 comes out, whole lines at a time."""
+    """Text goes in and UTF-8 comes out, whole lines at a time.
+
+    Each stretch of binary data becomes one placeholder. A few bytes of it may stay, where a chunk
+    ends before there is enough to tell.
+    """
 
     def __init__(self) -> None:
+        self.saw_binary = False
+        self._is_in_binary = False
         self._open_escape = b""
         self._open_line = b""
         self._line_was_released = False
 
     def feed(self, text: str) -> bytes:
+        """Take a chunk, and give the lines that it completes."""
+        if self._is_in_binary or "\ufffd" in text:
+            text = self._without_binary(text)
         data = self._open_line + self._without_controls(_encode(text))
         if b"\r" in data:
             data = _RETURNS.sub(b"\r", data).replace(b"\r\n", b"\n")
@@ -46,10 +68,23 @@ class Sanitiser:
 
     def flush(self) -> bytes:
         """Release the last line, which has no newline."""
+        self._is_in_binary = False
         data = self.feed("\0") if self._open_escape else b""  # No sequence goes on past a NUL.
         data += self._open_line.removesuffix(b"\r")
         self._open_line, self._line_was_released = b"", False
         return data
+
+    def _without_binary(self, text: str) -> str:
+        pieces, done = [], 0
+        for suspect in _SUSPECT.finditer(text):
+            goes_on = self._is_in_binary and suspect.start() < _TEXT_CHARS
+            if goes_on:
+                done = suspect.end()
+            elif suspect[0].count("\ufffd") >= _MIN_OF_EACH and _HAS_CONTROLS.match(suspect[0]):
+                pieces += [text[done : suspect.start()], BINARY_PLACEHOLDER]
+                done, self.saw_binary = suspect.end(), True
+        self._is_in_binary = done > 0 and len(text) - done < _TEXT_CHARS
+        return "".join(pieces) + text[done:]
 
     def _without_controls(self, data: bytes) -> bytes:
         data, self._open_escape = self._open_escape + data, b""
@@ -74,5 +109,6 @@ def _encode(text: str) -> bytes:
 
 
 def sanitise(text: str) -> str:
+    """All of a text at once."""
     sanitiser = Sanitiser()
     return (sanitiser.feed(text) + sanitiser.flush()).decode()

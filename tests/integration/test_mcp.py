@@ -18,6 +18,7 @@ import pytest
 from mcp.client.streamable_http import streamable_http_client
 
 from cellblock import Sandbox
+from cellblock.errors import InvalidRequest
 from cellblock.frontends.mcp import client_config
 from cellblock.settings import Settings
 from serving import TOKEN, serving
@@ -40,9 +41,9 @@ def show(width, height):
 """
 
 
-def launch(place, **variables):
+def launch(place, session=None, **variables):
     """Started just as the printed configuration says."""
-    config = client_config(Settings.load(**place))["mcpServers"]["cellblock"]
+    config = client_config(Settings.load(**place), session)["mcpServers"]["cellblock"]
     return mcp.StdioServerParameters(**config | {"env": config["env"] | variables})
 
 
@@ -103,10 +104,9 @@ async def test_an_analysis_keeps_its_variables_and_gives_a_plot(client, shared, 
     shutil.copy(test_data / "data/penguins.csv", shared["workspace"])
     await python(client, "import pandas as pd; birds = pd.read_csv('penguins.csv')")
     counted = await python(client, "print(len(birds), birds.species.nunique())")
-    assert (text(counted), counted.structured_content["stdout"]) == ("344 3\n", "344 3\n")
+    assert (text(counted), counted.structured_content) == ("344 3\n", None)
     plotted = await python(client, "birds.body_mass_g.hist();")
     assert base64.b64decode(plotted.content[1].data).startswith(b"\x89PNG")
-    assert plotted.structured_content["images"] == [{"mime": "image/png"}]
 
 
 async def test_spilled_output_can_be_paged_through_as_the_text_says(client):
@@ -127,7 +127,7 @@ async def test_cancelling_interrupts_the_cell_and_keeps_the_variables(client, sh
     task, stopped = await start_endless_cell(client, shared["workspace"])
     task.cancel()
     await until(stopped.exists)
-    assert (await python(client, "kept")).structured_content["value"] == "7"
+    assert text(await python(client, "kept")) == "7\n"
 
 
 async def test_after_a_cancelled_cell_had_to_be_killed_the_next_result_says_so(client, shared):
@@ -136,8 +136,7 @@ async def test_after_a_cancelled_cell_had_to_be_killed_the_next_result_says_so(c
     task = asyncio.create_task(python(client, f"{deaf}; time.sleep(500)", timeout=600))
     await until((shared["workspace"] / name).exists)
     task.cancel()
-    after = (await python(client, "1")).structured_content
-    assert after["state"] in ("lost", "restored") and after["notices"][0] in after["text"]
+    assert "killed" in text(await python(client, "1"))
 
 
 async def test_a_notebook_is_created_edited_run_and_read(client):
@@ -147,7 +146,7 @@ async def test_a_notebook_is_created_edited_run_and_read(client):
     await client.call_tool("notebook", cell | {"action": "insert", "content": "1"})
     edited = await client.call_tool("notebook", cell | {"action": "edit", "content": "111 * 111"})
     assert text(edited) == "Replaced cell 0 (code). Notebook now has 1 cells."
-    assert (await client.call_tool("notebook_run", notebook)).structured_content["cells_run"] == 1
+    assert not (await client.call_tool("notebook_run", notebook)).is_error
     assert "12321" in text(await client.call_tool("notebook_read", cell))
 
 
@@ -162,12 +161,12 @@ async def test_a_long_cell_reports_its_latest_line(client, shared):
         "import os, time\nprint('epoch 1\\nepoch 2')\n"
         f"while not os.path.exists('{name}'): time.sleep(0.02)"
     )
-    assert (await python(client, code, release)).structured_content["status"] == "ok"
+    assert not (await python(client, code, release)).is_error
 
 
 async def test_failing_code_and_bad_arguments_are_errors_that_a_model_can_read(client):
     failed = await python(client, "1 / 0")
-    assert failed.is_error and failed.structured_content["error"]["name"] == "ZeroDivisionError"
+    assert failed.is_error and "ZeroDivisionError" in text(failed)
     refused = await python(client, "1", session="../up")
     assert refused.is_error and text(refused).startswith("Error: session:")
 
@@ -175,9 +174,8 @@ async def test_failing_code_and_bad_arguments_are_errors_that_a_model_can_read(c
 async def test_an_image_that_does_not_fit_is_stored_and_the_text_says_where(client, box):
     result = await python(client, f"{PNG}\nshow(600, 600); show(1000, 1000); show(10, 10)")
     assert [part.type for part in result.content] == ["text", "image", "image"]
-    [stored] = result.structured_content["artifacts"]
-    assert f"artifact://{stored['id']}" in text(result)
-    assert [a.size for a in box.artifacts.list() if a.id == stored["id"]] > [1_000_000]
+    stored = re.search(r"artifact://([\w-]+)", text(result))[1]
+    assert [a.size for a in box.artifacts.list() if a.id == stored] > [1_000_000]
 
 
 async def test_an_image_too_wide_for_a_model_is_left_out_and_the_text_says_so(client):
@@ -192,7 +190,57 @@ async def test_the_largest_result_stays_within_a_megabyte(client):
     )
     assert len(json.dumps(result.model_dump(mode="json"))) < 1_000_000
     assert result.content[1].type == "image"
-    assert result.structured_content["status"] == "error" and result.structured_content["omitted"]
+    assert result.is_error and len(text(result)) < 40_000
+
+
+async def test_output_that_would_fit_another_result_is_stored_and_paged_within_the_bound(client):
+    shown = text(await python(client, "for n in range(45): print(f'{n:0999}')"))
+    stored = re.search(r"artifact://[\w-]+", shown)[0]
+    page = text(await client.call_tool("artifact_read", {"id": stored}))
+    assert max(len(shown), len(page)) < 40_000 and "Read on with offset=33" in page
+
+
+async def test_data_that_only_claims_to_be_an_image_is_not_sent_to_the_model(client):
+    result = await python(client, "display({'image/png': 'AAAA'}, raw=True)")
+    assert len(result.content) == 1 and "neither PNG nor JPEG" in text(result)
+
+
+async def test_artifacts_are_resources(client):
+    name = secrets.token_hex(4)
+    files = f"echo é >{name}.csv; printf '\\0\\377' >{name}.bin; seq 200000 >{name}.txt"
+    await client.call_tool("bash", {"command": f"cd $ARTIFACTS; {files}"})
+    uris = {each.name: each.uri for each in (await client.list_resources()).resources}
+    [table] = (await client.read_resource(uris[f"{name}.csv"])).contents
+    assert (table.mime_type, table.text) == ("text/csv", "é\n")
+    [binary] = (await client.read_resource(uris[f"{name}.bin"])).contents
+    assert base64.b64decode(binary.blob) == b"\0\xff"
+    with pytest.raises(mcp.MCPError, match="artifact_read"):
+        await client.read_resource(uris[f"{name}.txt"])
+    with pytest.raises(mcp.MCPError, match="not an artifact id"):
+        await client.read_resource("file:///etc/passwd")
+
+
+@pytest.mark.parametrize("door", ["stdio", "http"])
+async def test_a_client_that_reconnects_keeps_the_session_that_it_names(door, shared, url, box):
+    name = secrets.token_hex(4)
+
+    def connect():
+        if door == "http":
+            return over_http(f"{url}?session={name}")
+        return mcp.Client(launch(shared, session=name))
+
+    for code in ("x = 41", "x + 1"):
+        async with connect() as client:
+            result = await python(client, code)
+    box.session(name).close()
+    assert text(result) == "42\n"
+
+
+def test_a_bad_session_name_is_refused_on_connecting(server, place):
+    refused = server.http.post("/mcp?session=~another", json={})
+    assert refused.status_code == 400 and "session: should be" in refused.text
+    with pytest.raises(InvalidRequest, match="session: should be"):
+        client_config(Settings.load(**place), "a/b")
 
 
 async def test_the_audit_log_names_the_door(client, shared):
@@ -209,7 +257,7 @@ async def test_each_http_client_has_its_own_session_until_it_leaves(url):
             assert "NameError" in text(await python(second, "mine"))
             assert not (await python(first, "mine")).is_error
             listed = text(await first.call_tool("session", {"action": "list"}))
-            assert listed.count("(your own)") == 1 and "~" not in listed
+            assert listed.count("(your own)") == listed.count("~") == 1
             theirs = {info.name for info in box.sessions()} - others
             assert len(theirs) == 2
         await until(lambda: not theirs & {info.name for info in box.sessions()})
@@ -259,7 +307,7 @@ async def test_a_server_that_is_stopped_still_answers_the_running_call(shared):
         async with over_http(f"{server.url}/mcp") as client:
             task, _ = await start_endless_cell(client, shared["workspace"])
             server.process.terminate()
-            assert (await task).structured_content["status"] == "cancelled"
+            assert "cancelled" in text(await task)
             assert await asyncio.to_thread(server.process.wait, 20) == 0
 
 
@@ -334,3 +382,10 @@ def test_the_printed_configuration_has_absolute_paths_and_no_token(tmp_path, mon
     assert config["env"]["CELLBLOCK_HOME"] == f"{tmp_path}/state"
     assert json.loads(config["env"]["CELLBLOCK_MOUNTS"]) == [f"{tmp_path}/sets:/data/a"]
     assert config["env"]["CELLBLOCK_MEMORY"] == "1g" and "s3cret" not in str(config)
+
+
+def test_the_printed_path_finds_dockers_helpers_and_nothing_in_the_workspace(place, monkeypatch):
+    planted = place["workspace"] / ".venv/bin"
+    monkeypatch.setenv("PATH", f"{planted}:.::/opt/docker/bin:/usr/bin")
+    config = client_config(Settings.load(**place))["mcpServers"]["cellblock"]
+    assert config["env"]["PATH"] == "/opt/docker/bin:/usr/bin"

@@ -52,8 +52,18 @@ def test_a_withheld_tool_is_refused(place):
 
 def test_the_description_tells_the_limits_in_force(place):
     (place["workspace"] / ".env").write_text("KEY=1")
-    python = described(place, timeout=12, allow_hosts=["example.org"])["python"]
-    for fact in ("12 s", "only example.org", '[".env"]', "$TMPDIR", "grep(pattern"):
+    (place["workspace"] / ".git").mkdir()
+    settings = {"allow_hosts": ["example.org"], "packages": ["polars"], "memory": "512m"}
+    python = described(place, timeout=12, **settings)["python"]
+    for fact in (
+        "12 s",
+        'only ["example.org"]',
+        'empty: [".env"]',
+        'Read-only: [".git"',
+        "polars",
+        "512 MiB",
+        "grep(pattern",
+    ):
         assert fact in python
     assert "There is no network" in described(place, tool_mode="bash-only")["bash"]
 
@@ -74,9 +84,10 @@ def test_the_description_says_when_there_is_no_sandbox_and_no_python(place, tmp_
         ("python", "{", "not valid JSON"),
         ("python", "[]", "JSON object"),
         ("python", {}, "needs cells"),
-        ("python", {"code": "1"}, "no argument 'code'. It takes: cells,"),
+        ("python", {"program": "1"}, "no argument 'program'. It takes: cells,"),
+        ("python", ONE | {"code": "2"}, "cells is given twice"),
         ("python", ONE | {"env": {}}, "no argument 'env'"),
-        ("python", {"cells": "1"}, "cells:"),
+        ("python", {"cells": 1}, "cells:"),
         ("python", ONE | {"session": "a/b"}, "session:"),
         ("python", ONE | {"session": "~other"}, "another client's"),
         ("python", ONE | {"cwd": "absent"}, "absent"),
@@ -85,13 +96,61 @@ def test_the_description_says_when_there_is_no_sandbox_and_no_python(place, tmp_
         ("notebook_read", {"notebook_path": ""}, "notebook_path:"),
         ("artifact_read", {"id": "artifact://absent"}, "absent"),
         ("session", {"action": "checkpoint"}, "name:"),
-        ("session", {"action": "close"}, "no session '(your own)'"),
+        ("session", {"action": "close"}, "no session"),
     ],
 )
 def test_a_models_mistake_is_a_result_that_names_the_cause(place, name, arguments, cause):
     with Sandbox(**place) as box:
         result = box.tools.call(name, arguments)
     assert result.is_error and result.text.startswith("Error: ") and cause in result.text
+
+
+@pytest.mark.parametrize(
+    ("name", "arguments", "meant"),
+    [
+        ("python", {"code": "1"}, ONE),
+        ("python", {"code": "1", "description": "Count", "cells": None}, ONE),
+        ("python", {"cells": "1"}, ONE),
+        ("python", {"cells": ["1"]}, ONE),
+        ("python", {"cells": {"code": "1"}}, ONE),
+        ("python", {"cells": [{"source": "1"}]}, ONE),
+        ("python", {"cells": '[{"code": "1"}]'}, ONE),
+        ("python", {"cells": "[1, 2]"}, {"cells": [{"code": "[1, 2]"}]}),
+        ("python", {"code": '["a"]'}, {"cells": [{"code": '["a"]'}]}),
+        ("bash", {"cmd": "ls", "workdir": "a"}, {"command": "ls", "cwd": "a"}),
+        ("bash", {"command": ["echo", "a b"]}, {"command": "echo 'a b'"}),
+        ("notebook_read", {"path": "a", "index": 1}, {"path": "a", "cell_index": 1}),
+        ("artifact_read", {"uri": "a", "query": "b"}, {"id": "a", "search": "b"}),
+    ],
+)
+def test_an_obvious_spelling_is_understood(name, arguments, meant):
+    assert TOOLS[name].parse(arguments)[1] == meant
+
+
+def test_artifact_read_shows_an_image_and_only_names_other_binary_data(box):
+    saved = box.run("""
+import numpy, os, PIL.Image
+noise = numpy.random.default_rng(1).integers(0, 256, (800, 800), "uint8")
+path = lambda name: os.path.join(os.environ["ARTIFACTS"], name)
+PIL.Image.fromarray(noise[:50]).save(path("misnamed.txt"), "png")
+PIL.Image.fromarray(noise).save(path("large.png"))
+noise.tofile(path("raw"))""")
+    read = {a.name: box.tools.call("artifact_read", {"id": a.id}) for a in saved.artifacts}
+    [image] = read["misnamed.txt"].images
+    assert image.mime == "image/png" and image.data.endswith(b"IEND\xaeB`\x82")
+    assert not read["large.png"].images and "Display a smaller copy" in read["large.png"].text
+    assert read["raw"].text == "[640000 bytes of binary data (application/octet-stream)]\n"
+
+
+def test_the_definitions_stay_under_2000_tokens_in_a_crowded_workspace(place):
+    for number in range(30):
+        (folder := place["workspace"] / f"service-{number}").mkdir()
+        (folder / ".env").write_text("KEY=1")
+        (folder / ".git").mkdir()
+    with Sandbox(**place) as box:
+        sent = json.dumps(box.tools.definitions(), separators=(",", ":"))
+    # One for each word, short number, and run of up to three marks.
+    assert len(re.findall(r"[A-Za-z]{1,10}|\d{1,3}|[^A-Za-z\d ]{1,3}", sent)) < 2000
 
 
 def test_the_tools_share_the_sandboxs_session_and_take_null_for_absent(box):
@@ -117,7 +176,8 @@ async def test_the_session_tool_checkpoints_restores_forks_and_closes(shared):
         await session("fork", name="tool-twin")
         assert (await box.session("tool-twin").run("x")).value == "1"
         assert re.search(r"\(your own\): idle.*checkpoints: clean", await session("list"))
-        assert await session("interrupt", session="(your own)") == "Session (your own) is idle."
+        own = re.search(r"(\S+) \(your own\)", await session("list"))[1]
+        assert "is idle" in await session("interrupt", session=own)
         await session("close", session="tool-twin")
         assert "tool-twin" not in await session("list")
 

@@ -11,6 +11,7 @@ from typing import BinaryIO
 
 from pydantic import ValidationError
 
+from cellblock.artifacts.formats import SAMPLE_BYTES, image_mime, is_binary
 from cellblock.artifacts.pages import BLOCK, LineIndex, Pages
 from cellblock.errors import InvalidRequest, NotFound, StorageError
 from cellblock.models.artifacts import Artifact, ArtifactPage, ArtifactRead
@@ -110,10 +111,18 @@ class Store:
             raise self._missing(facts.id) from None
 
     def read(self, request: ArtifactRead, page_bytes: int) -> ArtifactPage:
-        """One page of an artifact, of at most `page_bytes`."""
+        """One page of an artifact, of at most `page_bytes`. Binary data gives a placeholder."""
         facts, file = self.open(request.id)
         with file:
-            return Pages(file, facts.size, facts.lines, facts.index, page_bytes).page(request)
+            start = file.read(SAMPLE_BYTES)
+            image = image_mime(start)
+            if image or is_binary(start):
+                text = f"[{facts.size} bytes of binary data ({image or facts.mime})]\n"
+                page = ArtifactPage(text=text, total_lines=1, next_offset=None, is_binary=True)
+            else:
+                page = Pages(file, facts.size, facts.lines, facts.index, page_bytes).page(request)
+        page.mime, page.image_mime = facts.mime, image
+        return page
 
     def list(self) -> list[Artifact]:
         """The newest first."""

@@ -1,6 +1,7 @@
 """How a front door reaches a controller: in this process, or over HTTP."""
 
 from collections.abc import AsyncGenerator, AsyncIterable
+from contextlib import aclosing
 from typing import Protocol
 
 from cellblock.models.artifacts import ArtifactRef
@@ -24,7 +25,19 @@ class Transport(Protocol):
     async def close(self) -> None: ...
 
 
+async def downloaded(transport: Transport, source: ArtifactRef, limit: int) -> bytes | None:
+    """An artifact's bytes, or None if there are more than `limit`."""
+    data = b""
+    async with aclosing(transport.download(source)) as blocks:
+        async for block in blocks:
+            data += block
+            if len(data) > limit:
+                return None
+    return data
+
+
 def transport_for(settings: Settings, *, keeps_spare: bool = True) -> Transport:
+    """The controller at the `url` setting, or else one in this process."""
     if settings.url:
         from cellblock.client.remote import Remote
 

@@ -10,12 +10,14 @@ from mcp.server.streamable_http import MCP_SESSION_ID_HEADER
 from mcp.server.streamable_http_manager import StreamableHTTPSessionManager
 from mcp.types.version import HANDSHAKE_PROTOCOL_VERSIONS
 from sse_starlette.sse import AppStatus
-from starlette.datastructures import Headers
+from starlette.datastructures import Headers, QueryParams
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from cellblock import audit
 from cellblock.client.transport import Transport
 from cellblock.errors import CellblockError
+from cellblock.frontends.mcp import checked_session
+from cellblock.frontends.mcp.results import MAX_OUTPUT_BYTES
 from cellblock.frontends.mcp.server import HUNG_UP, Context, WarmUp, server_for
 from cellblock.frontends.tools import AsyncTools
 from cellblock.models import operations as ops
@@ -29,10 +31,14 @@ REMEMBERED_SECONDS = 86400
 
 @asynccontextmanager
 async def serving(transport: Transport, settings: Settings) -> AsyncIterator[ASGIApp]:
+    """The app for /mcp. A client's own session is the one in its URL, or else an unnamed one."""
+
     def tools_of(context: Context) -> AsyncTools:
-        is_known = context.protocol_version in HANDSHAKE_PROTOCOL_VERSIONS
         assert context.request
-        return AsyncTools(transport, _session_of(context.request.headers) if is_known else None)
+        session = _named_session(context.request.scope)
+        if not session and context.protocol_version in HANDSHAKE_PROTOCOL_VERSIONS:
+            session = _session_of(context.request.headers)
+        return AsyncTools(transport, session, MAX_OUTPUT_BYTES)
 
     async def discover(_: Context, __: object) -> types.DiscoverResult:
         """Later versions cannot tell clients apart, so one that can shake hands is asked to."""
@@ -42,6 +48,7 @@ async def serving(transport: Transport, settings: Settings) -> AsyncIterator[ASG
         )
 
     async def app(scope: Scope, receive: Receive, send: Send) -> None:
+        _named_session(scope)  # A bad name is refused when the client connects.
         hung_up = scope[HUNG_UP] = asyncio.get_running_loop().create_future()
         try:
             await clients.handle_request(scope, receive, send)
@@ -55,7 +62,7 @@ async def serving(transport: Transport, settings: Settings) -> AsyncIterator[ASG
     # The SDK's event streams would end at SIGTERM, and lose the answers of calls that still run.
     AppStatus.enable_automatic_graceful_drain = False
     warm_up = WarmUp(transport, settings)
-    server = server_for(tools_of, warm_up)
+    server = server_for(transport, tools_of, warm_up)
     server.add_request_handler("server/discover", types.RequestParams, discover)
     clients = StreamableHTTPSessionManager(
         server,
@@ -67,6 +74,10 @@ async def serving(transport: Transport, settings: Settings) -> AsyncIterator[ASG
             yield app
     finally:
         await warm_up.close()
+
+
+def _named_session(scope: Scope) -> str | None:
+    return checked_session(QueryParams(scope["query_string"]).get("session"))
 
 
 def _session_of(headers: Headers) -> str | None:

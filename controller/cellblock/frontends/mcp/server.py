@@ -8,12 +8,13 @@ from importlib.metadata import version
 from typing import Any
 
 import anyio
-from mcp import MCPError, types
+from mcp import types
 from mcp.server import Server, ServerRequestContext
 
 from cellblock import audit
 from cellblock.client.transport import Transport
 from cellblock.errors import Busy, CellblockError, GatewayError
+from cellblock.frontends.mcp.resources import Resources, answering
 from cellblock.frontends.mcp.results import render
 from cellblock.frontends.tools import TOOLS, AsyncTools, ToolResult
 from cellblock.models import operations as ops
@@ -35,18 +36,20 @@ class WarmUp:
 
     def __init__(self, transport: Transport, settings: Settings) -> None:
         self._transport = transport
-        self._patience = min(settings.start_timeout, MAX_WAIT_SECONDS)
+        self._timeout = min(settings.start_timeout, MAX_WAIT_SECONDS)
         self._task: asyncio.Task[Done] | None = None
 
     def begin(self) -> asyncio.Task[Done]:
+        """Start the gateway, unless that is under way or has succeeded."""
         if not self._task or (self._task.done() and self._task.exception()):
             self._task = asyncio.create_task(self._transport.perform(ops.WARM_UP, Nothing()))
             self._task.add_done_callback(lambda task: task.cancelled() or task.exception())
         return self._task
 
     async def wait(self) -> None:
+        """Return once the gateway is up. Raises `Busy` if a client would give up first."""
         if not (task := self.begin()).done():
-            await asyncio.wait([task], timeout=self._patience)
+            await asyncio.wait([task], timeout=self._timeout)
         if not task.done():
             raise Busy(
                 "Nothing ran: the sandbox is still starting. The first start builds its image, "
@@ -55,6 +58,7 @@ class WarmUp:
         task.result()
 
     async def close(self) -> None:
+        """Give up a start that is under way."""
         if self._task and self._task.cancel():
             await asyncio.wait([self._task])
 
@@ -66,19 +70,21 @@ class Status:
         self.line = "Waiting for the sandbox"
 
     def take(self, event: Progress) -> None:
+        """Follow one event of the call."""
         if isinstance(event, CellState) and event.status == "running":
             self.line = f"Running cell {event.cell + 1} {event.title or ''}".strip()
         elif isinstance(event, Chunk) and (text := event.text[-200:].strip()):
             self.line = text.rpartition("\n")[2]
 
 
-def server_for(tools_of: Callable[[Context], AsyncTools], warm_up: WarmUp) -> Server[Any]:
+def server_for(
+    transport: Transport, tools_of: Callable[[Context], AsyncTools], warm_up: WarmUp
+) -> Server[Any]:
+    """The MCP server. `tools_of` gives the tools of the client that a request comes from."""
+
     async def list_tools(context: Context, _: object) -> types.ListToolsResult:
-        audit.front_door.set("mcp")
-        try:
+        with answering():
             definitions = await tools_of(context).definitions()
-        except CellblockError as error:
-            raise MCPError(types.INTERNAL_ERROR, str(error)) from None
         for each in definitions:
             each["annotations"] = {"read_only_hint": TOOLS[each["name"]].is_read_only}
         return types.ListToolsResult(tools=[types.Tool(**each) for each in definitions])
@@ -119,11 +125,15 @@ def server_for(tools_of: Callable[[Context], AsyncTools], warm_up: WarmUp) -> Se
             ToolResult("Cancelled.", is_error=True) if task.cancelled() else task.result()
         )
 
+    resources = Resources(transport)
     return Server(
         "cellblock",
         version=version("cellblock"),
         on_list_tools=list_tools,
         on_call_tool=call_tool,
+        on_list_resources=resources.list,
+        on_list_resource_templates=resources.templates,
+        on_read_resource=resources.read,
         # No argument travels in a header. Without this, the SDK lists the tools for each call.
         get_tool_input_schema=lambda _: None,
     )

@@ -14,6 +14,7 @@ from mcp.server.stdio import stdio_server
 
 from cellblock import audit
 from cellblock.client.transport import transport_for
+from cellblock.frontends.mcp.results import MAX_OUTPUT_BYTES
 from cellblock.frontends.mcp.server import WarmUp, server_for
 from cellblock.frontends.tools import AsyncTools
 from cellblock.settings import Settings
@@ -24,14 +25,14 @@ async def serve(settings: Settings, session: str | None) -> None:
     audit.front_door.set("mcp")
     async with AsyncExitStack() as held:
         transport = transport_for(settings)
-        tools = AsyncTools(transport, session or f"~{secrets.token_hex(8)}")
+        tools = AsyncTools(transport, session or f"~{secrets.token_hex(8)}", MAX_OUTPUT_BYTES)
         warm_up = WarmUp(transport, settings)
         for part in (transport, tools, warm_up):
             held.push_async_callback(part.close)
         pipes = await held.enter_async_context(_pipes())
         if not settings.skip_check:
             warm_up.begin()
-        server = server_for(lambda _: tools, warm_up)
+        server = server_for(transport, lambda _: tools, warm_up)
         async with stdio_server(pipes, pipes) as (incoming, outgoing):
             await server.run(incoming, outgoing, server.create_initialization_options())
 

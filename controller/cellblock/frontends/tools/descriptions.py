@@ -4,25 +4,34 @@ import json
 
 from cellblock.models.gateways import Description
 
+# The best known of what the default image has. Every word is sent with each of a model's turns.
+PACKAGES = (
+    "pandas numpy scipy scikit-learn statsmodels sympy matplotlib seaborn pillow opencv pyarrow "
+    "duckdb openpyxl python-docx python-pptx pdfplumber pypdf reportlab beautifulsoup4 pytest"
+)
+PROGRAMS = "git rg jq sqlite3 pdftotext unzip patch make"
+MAX_LIST_CHARS = 200
+
 
 def descriptions(sandbox: Description, *, has_own: bool) -> dict[str, str]:
+    """The text for each tool that is offered. `has_own` says whether the client has a session."""
     if sandbox.kernel_mode == "per-call":
         state = "Each call has a new kernel: its cells share variables, and nothing is kept."
     elif has_own:
-        state = "Variables are kept between calls; `session` names a separate kernel."
+        state = "Variables are kept between calls, until `reset`; `session` names another kernel."
     else:
         state = "Variables are kept only between calls that give the same `session` name."
     limits = (
         f"{_surroundings(sandbox)}\nA call stops after `timeout` ({sandbox.timeout:g} s by "
         f"default). There is no stdin. Past {sandbox.max_output_bytes} bytes you get the output's "
-        "tail, and an artifact:// id for artifact_read. Files written to $ARTIFACTS are stored."
+        "head and tail. Files written to $ARTIFACTS are stored."
     )
     python = (
         f"Run Python cells, in order, in IPython. {state} You get printed text, each cell's last "
-        "value, and plots as images (one too large to show is stored: draw it smaller).\n"
-        f"{limits}\nIf a cell fails, earlier cells keep their effect and later ones are skipped: "
-        "fix it and go on from there. Run set-up again only if a result says that variables were "
-        f"lost.\nThese need no import:\n{sandbox.helpers}"
+        f"value, and matplotlib plots as images.\n{limits}\n"
+        "If a cell fails, earlier cells keep their effect and later ones are skipped. Run set-up "
+        "again only if a result says that variables were lost.\n"
+        f"These need no import:\n{sandbox.helpers}"
     )
     bash = "Run a bash command. `cd` and variables do not last beyond the call."
     if sandbox.tool_mode == "both":
@@ -41,8 +50,8 @@ def descriptions(sandbox: Description, *, has_own: bool) -> dict[str, str]:
         "`cell_id`, whole cells and their outputs.",
         "notebook_run": "Run a notebook's code cells and save their outputs in it. It stops at a "
         "cell that fails, and keeps the outputs so far. See them with notebook_read.",
-        "artifact_read": "Read stored text (artifact://...) by lines, or search it. Use this "
-        "when output was cut, and do not run the code again.",
+        "artifact_read": "Read an artifact://... by lines, search it, or see it if it is an image. "
+        "Use this when output was cut, and do not run the code again.",
         "session": "`list` sessions, `interrupt` a running call, or `close` a session. Before a "
         "risky step, `checkpoint` the variables under `name`, and `restore` them later; files "
         "are not rolled back. `fork` copies them into a new session, `name`."
@@ -59,10 +68,31 @@ def _surroundings(sandbox: Description) -> str:
         return "The gateway has not answered, so this may be no sandbox: take care with files."
     if not sandbox.contained:
         return "This is NOT a sandbox: code has its host's files and network, so take care."
-    hosts = ", ".join(sandbox.allow_hosts)
-    return (
-        "This is a sandbox. The user's files are in /workspace. /tmp is not writable: use "
-        "tempfile or $TMPDIR. "
-        + (f"The network reaches only {hosts}." if hosts else "There is no network, and no pip.")
-        + (f" These files read as empty: {json.dumps(sandbox.hidden)}." if sandbox.hidden else "")
-    )
+    facts = [
+        "This is a sandbox. The user's files are in /workspace, and `cwd` is a folder there.",
+        "/tmp and ~ are writable too, until the sandbox stops.",
+    ]
+    if sandbox.read_only:
+        facts.append(f"Read-only: {_listed(sandbox.read_only)}.")
+    if sandbox.hidden:
+        facts.append(f"These read as empty: {_listed(sandbox.hidden)}.")
+    if sandbox.allow_hosts:
+        facts.append(f"The network reaches only {_listed(sandbox.allow_hosts)}.")
+    else:
+        facts.append("There is no network, so no pip install.")
+    if sandbox.memory:
+        facts.append(f"Memory: {sandbox.memory >> 20} MiB.")
+    facts.append(f"Installed: {PACKAGES}, and more. Programs: {PROGRAMS}.")
+    if sandbox.packages:
+        facts.append(f"Also installed: {_listed(sandbox.packages)}.")
+    return " ".join(facts)
+
+
+def _listed(names: list[str]) -> str:
+    """The shortest, as many as fit. They are quoted, since sandboxed code may have chosen them."""
+    shown: list[str] = []
+    for name in sorted(names, key=len):
+        if len(json.dumps([*shown, name])) > MAX_LIST_CHARS:
+            return f"{json.dumps(shown)} and more"
+        shown.append(name)
+    return json.dumps(shown)

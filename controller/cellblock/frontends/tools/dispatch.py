@@ -1,46 +1,45 @@
-"""Runs a model's tool calls, and words their results."""
+"""Runs a model's tool calls."""
 
 import json
-import re
 from collections.abc import Callable, Mapping
 from contextlib import aclosing, suppress
-from dataclasses import dataclass, field
 from typing import Any
 
-from cellblock.client.transport import Transport
+from cellblock.client.transport import Transport, downloaded
 from cellblock.errors import CellblockError, InvalidRequest
 from cellblock.frontends.tools.descriptions import descriptions
-from cellblock.frontends.tools.table import OWN, TOOLS, Operation
+from cellblock.frontends.tools.results import ToolResult, result_of
+from cellblock.frontends.tools.table import TOOLS, Operation
 from cellblock.models import operations as ops
-from cellblock.models.artifacts import ArtifactPage
-from cellblock.models.base import Nothing, Response
+from cellblock.models.artifacts import ArtifactPage, ArtifactRef
+from cellblock.models.base import Nothing, Request
 from cellblock.models.calls import Image, Progress
-from cellblock.models.sessions import SessionList, SessionRef
+from cellblock.models.sessions import SessionRef
 
 # In base64, and with a result's text beside it, this stays under the 1 MiB that clients accept.
 MAX_MEDIA_BYTES = 500_000
-NOTHING_KEPT = "No variables were kept. To keep them, pass the same `session` name in each call."
-
-
-@dataclass(frozen=True)
-class ToolResult:
-    """`text` and `images` are for the model. `response` is absent if the call was refused."""
-
-    text: str
-    is_error: bool = False
-    images: list[Image] = field(default_factory=list)
-    response: Response | None = None
 
 
 class AsyncTools:
-    """One client's tools. `session` serves the calls that name none; None keeps nothing."""
+    """One client's tools.
 
-    def __init__(self, transport: Transport, session: str | None) -> None:
-        self._transport, self._own, self._has_used_own = transport, session, False
+    `session` is the client's own, and serves the calls that name none; with None they keep nothing.
+    `max_output_bytes` lowers that setting, for a client that refuses long results.
+    """
+
+    def __init__(
+        self, transport: Transport, session: str | None, max_output_bytes: int | None = None
+    ) -> None:
+        self._transport = transport
+        self._own = session
+        self._max_output_bytes = max_output_bytes
+        self._has_used_own = False
 
     async def definitions(self) -> list[dict[str, Any]]:
         """The `name`, `description` and `input_schema` of each tool that is offered."""
         sandbox = await self._transport.perform(ops.DESCRIBE, Nothing())
+        if self._max_output_bytes:
+            sandbox.max_output_bytes = min(sandbox.max_output_bytes, self._max_output_bytes)
         return [
             {"name": name, "description": text, "input_schema": TOOLS[name].schema()}
             for name, text in descriptions(sandbox, has_own=self._own is not None).items()
@@ -56,51 +55,46 @@ class AsyncTools:
         try:
             if name not in TOOLS:
                 raise InvalidRequest(f"There is no tool {name!r:.100}. Use: {', '.join(TOOLS)}.")
-            operation, fields = TOOLS[name].parse(_as_object(arguments))
-            response = await self._perform(
-                operation, self._completed(operation, fields), on_progress
-            )
+            operation, given = TOOLS[name].parse(_as_object(arguments))
+            request = TOOLS[name].request(operation, self._completed(operation, given))
+            response = await self._perform(operation, request, on_progress)
+            if isinstance(request, ArtifactRef) and isinstance(response, ArtifactPage):
+                return await self._with_image(request, response)
         except CellblockError as error:
-            cause = re.sub(r"^path: ", "notebook_path: ", str(error))
-            return ToolResult(self._unnamed(f"Error: {cause}"), is_error=True)
-        if isinstance(response, SessionList):
-            response.sessions = [
-                info for info in response.sessions if info.name[0] != "~" or info.name == self._own
-            ]
-        text = self._unnamed(_text(response)) if name == "session" else _text(response)
-        if name == "python" and not (self._own or "session" in fields):
-            text = f"{text.rstrip()}\n\n{NOTHING_KEPT}\n"
-        is_ok, images = getattr(response, "ok", True), getattr(response, "images", [])
-        return ToolResult(text, not is_ok, images, response)
+            return ToolResult(f"Error: {error}", is_error=True)
+        return result_of(request, response, self._own)
 
     async def close(self) -> None:
-        if self._own and self._own.startswith("~") and self._has_used_own:
+        """End the client's own session, unless it has a name."""
+        if self._own and _is_unnamed(self._own) and self._has_used_own:
             self._has_used_own = False
             with suppress(CellblockError):  # It is gone already, or ends at its idle timeout.
                 await self._transport.perform(ops.CLOSE_SESSION, SessionRef(session=self._own))
 
-    def _unnamed(self, text: str) -> str:
-        return text.replace(self._own, OWN) if self._own else text
-
-    def _completed(self, operation: Operation, fields: dict[str, Any]) -> dict[str, Any]:
-        known = operation.request.model_fields
+    def _completed(self, operation: Operation, given: dict[str, Any]) -> dict[str, Any]:
+        """The model's fields, with this client's session and bounds where the request has them."""
         if operation is ops.LIST_SESSIONS:
             return {}
-        if "max_media_bytes" in known:
-            fields = fields | {"max_media_bytes": MAX_MEDIA_BYTES}
-        is_open = "session" in known and "session" not in fields
-        if self._own and is_open and operation is not ops.RUN_NOTEBOOK:
-            self._has_used_own = True
-            return fields | {"session": self._own}
-        return fields
+        session = given.get("session")
+        if session != self._own and _is_unnamed(str(session)):
+            raise InvalidRequest("session: a name that starts with ~ is another client's own.")
+        known = operation.request.model_fields
+        ours: dict[str, Any] = {
+            "max_media_bytes": MAX_MEDIA_BYTES,
+            "max_output_bytes": self._max_output_bytes,
+        }
+        # A notebook that is run without a session gets a fresh one.
+        if "session" in known and operation is not ops.RUN_NOTEBOOK:
+            ours["session"] = self._own
+            self._has_used_own |= session in (None, self._own)
+        return {name: value for name, value in ours.items() if value and name in known} | given
 
     async def _perform(
         self,
         operation: Operation,
-        fields: dict[str, Any],
+        request: Request,
         on_progress: Callable[[Progress], object] | None,
     ) -> Any:
-        request = operation.request.of(**fields)
         if not (on_progress and operation.streams):
             return await self._transport.perform(operation, request)
         async with aclosing(self._transport.stream(operation, request)) as events:
@@ -109,21 +103,20 @@ class AsyncTools:
                     on_progress(event)
         return event
 
+    async def _with_image(self, request: ArtifactRef, page: ArtifactPage) -> ToolResult:
+        """A page of an artifact, or the picture that the artifact is."""
+        if not page.image_mime:
+            return result_of(request, page, self._own)
+        data = await downloaded(self._transport, ArtifactRef(id=request.id), MAX_MEDIA_BYTES)
+        if data is None:
+            advice = f"An image over {MAX_MEDIA_BYTES} bytes is not shown. Display a smaller copy."
+            return ToolResult(page.text + advice, response=page)
+        image = Image(mime=page.image_mime, data=data)
+        return ToolResult(f"[{image.mime}, {len(data)} bytes]", images=[image], response=page)
 
-def _text(response: Any) -> str:
-    if isinstance(response, SessionList):
-        lines = [
-            f"{info.name}: {'busy' if info.busy else 'idle'}, cwd {info.cwd}, {info.calls} calls, "
-            f"checkpoints: {', '.join(info.checkpoints) or 'none'}"
-            for info in response.sessions
-        ]
-        return "\n".join(lines) or "No session is running."
-    if isinstance(response, ArtifactPage):
-        column = f", column={response.next_column}" if response.next_column > 1 else ""
-        rest = f"Read on with offset={response.next_offset}{column}"
-        page = response.text.removesuffix("\n") if response.text else "(nothing found)"
-        return f"{page}\n[{response.total_lines} lines. {rest if response.next_offset else 'End'}.]"
-    return response.text or "(no output)"
+
+def _is_unnamed(session: str) -> bool:
+    return session.startswith("~")
 
 
 def _as_object(arguments: object) -> Mapping[str, Any]:

@@ -4,12 +4,18 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from cellblock.errors import InvalidRequest
+from pydantic import ValidationError
+
+from cellblock.errors import InvalidRequest, explain
+from cellblock.frontends.tools.spellings import respelled
 from cellblock.models import operations as ops
 
 Operation = ops.Operation[Any, Any]
 
-OWN = "(your own)"
+# The arguments that are not called what their request calls them.
+FIELDS = {"notebook_path": "path"}
+# A model guesses these from their names, or has read of them in the `python` tool's description.
+UNDESCRIBED = ("cwd", "notebook_path", "content", "id", "limit", "reset")
 
 
 @dataclass(frozen=True)
@@ -23,26 +29,29 @@ class Tool:
     is_read_only: bool = False
 
     def schema(self) -> dict[str, Any]:
+        """The arguments as JSON Schema."""
         fields: dict[str, Any] = {}
         for operation in reversed(self.operations.values()):
             whole = operation.request.model_json_schema()
             fields |= _plain(whole, whole.get("$defs", {}))["properties"]
         fields["action"] = {"type": "string", "enum": list(self.operations)}
         if "session" in fields and self.name != "notebook_run":
-            fields["session"] = {"type": "string", "description": "Letters, digits, _ . and -."}
+            fields["session"] = {"type": "string"}
+        arguments = {name: fields[_field(name)] for name in self.required + self.optional}
+        for name in arguments.keys() & UNDESCRIBED:
+            arguments[name].pop("description", None)
         return {
             "type": "object",
-            "properties": {name: fields[_field(name)] for name in self.required + self.optional},
+            "properties": arguments,
             "required": list(self.required),
-            "additionalProperties": False,
         }
 
     def parse(self, arguments: Mapping[str, Any]) -> tuple[Operation, dict[str, Any]]:
-        # Under strict function calling, a model sends null for what it means to leave out.
-        given = {name: value for name, value in arguments.items() if value is not None}
-        if given.get("session") in ("", OWN):
-            del given["session"]
+        """The operation that a call means, and its fields. Raises `InvalidRequest`."""
         known = self.required + self.optional
+        given = respelled(arguments, known)
+        if given.get("session") == "":
+            del given["session"]
         if unknown := [name for name in given if name not in known]:
             raise InvalidRequest(
                 f"{self.name} has no argument {unknown[0]!r:.100}. It takes: {', '.join(known)}."
@@ -51,11 +60,17 @@ class Tool:
             raise InvalidRequest(f"{self.name} needs {' and '.join(missing)}.")
         if not (operation := self.operations.get(str(given.get("action", "")))):
             raise InvalidRequest(f"action should be one of: {', '.join(self.operations)}.")
-        if str(given.get("session")).startswith("~"):
-            raise InvalidRequest("session: a name that starts with ~ is another client's own.")
         if "action" not in operation.request.model_fields:
             given.pop("action", None)
         return operation, {_field(name): value for name, value in given.items()}
+
+    def request(self, operation: Operation, fields: dict[str, Any]) -> Any:
+        """The operation's request. An error calls each field what the model does."""
+        try:
+            return operation.request.model_validate(fields)
+        except ValidationError as error:
+            names = {_field(name): name for name in self.required + self.optional}
+            raise InvalidRequest(explain(error, names)) from None
 
 
 _NOTEBOOK_ACTIONS: dict[str, Operation] = {
@@ -107,7 +122,7 @@ TOOLS = {
 
 
 def _field(argument: str) -> str:
-    return "path" if argument == "notebook_path" else argument
+    return FIELDS.get(argument, argument)
 
 
 def _plain(schema: dict[str, Any], models: dict[str, Any]) -> dict[str, Any]:
@@ -116,10 +131,8 @@ def _plain(schema: dict[str, Any], models: dict[str, Any]) -> dict[str, Any]:
         schema = schema["anyOf"][0] | schema
     if "$ref" in schema:
         schema = models[schema["$ref"].rpartition("/")[2]]
-    kept = ("type", "description", "enum", "minimum", "required", "additionalProperties")
+    kept = ("type", "description", "enum", "required")
     plain = {key: schema[key] for key in kept if key in schema}
-    if schema.get("default"):
-        plain["default"] = schema["default"]
     if "items" in schema:
         plain["items"] = _plain(schema["items"], models)
     if "properties" in schema:
