@@ -65,6 +65,11 @@ class Backend(ABC):
         return private_folder(private_folder(self.settings.home / "gateways") / self.key)
 
     @cached_property
+    def volume_folder(self) -> Path | None:
+        """For the records of the sandbox's copy of the workspace. None if it has no copy."""
+        return None
+
+    @cached_property
     def guard(self) -> Guard:
         return Guard(self.workspace, self.folder, lenient=bool(self.settings.runtime))
 

@@ -96,6 +96,7 @@ def gateway(
             "CELLBLOCK_PRELOAD": ",".join(settings.preload),
             "CELLBLOCK_ALLOW_HOSTS": ",".join(settings.allow_hosts),
             "CELLBLOCK_DIRECT_FOLDERS": json.dumps(list(direct)),
+            "GIT_OPTIONAL_LOCKS": "0",  # Or `git status` would rewrite the read-only index.
         },
         mounts=mounts,
         scratch=[

@@ -1,8 +1,10 @@
 """The `docker` backend: our gateway, in a container that the controller starts."""
 
 import asyncio
+import hashlib
 import secrets
-from functools import partial
+from functools import cached_property, partial
+from pathlib import Path
 from typing import Any
 
 from cellblock.backends import door, policy, spec
@@ -14,11 +16,12 @@ from cellblock.backends.docker.image import ensure_image, image_tag
 from cellblock.errors import GatewayError, NotFound
 from cellblock.gateway.gateway import Gateway
 from cellblock.log import phase
-from cellblock.storage import locked
+from cellblock.storage import locked, private_folder
 from cellblock.workspace import Protected
 
 POLICY_SETTINGS = {
-    *("read_only", "hide", "preload", "allow_hosts", "gateway_route", "gateway_idle_timeout"),
+    *("read_only", "hide", "review", "direct"),
+    *("preload", "allow_hosts", "gateway_route", "gateway_idle_timeout"),
     *("memory", "tmp_size", "cpus", "pids", "runtime"),
 }
 THROUGH_EXEC = "exec:"
@@ -33,6 +36,15 @@ class DockerBackend(SharedBackend):
     def policy(self) -> object:
         chosen = self.settings.model_dump(include=POLICY_SETTINGS)
         return image_tag(self.settings), chosen, spec.data_folders(self.settings), self._direct()
+
+    @cached_property
+    def volume_folder(self) -> Path | None:
+        if not spec.WORKSPACE_IS_COPIED:
+            return None
+        lists = self.settings.model_dump(include={"hide", "read_only", "review", "direct"})
+        identity = ascii((self.settings.home, self.workspace.root, lists))
+        name = hashlib.sha256(identity.encode()).hexdigest()[:16]
+        return private_folder(private_folder(self.settings.home / "volumes") / name)
 
     async def logs(self) -> str:
         def read(container: str) -> str:
@@ -77,7 +89,9 @@ class DockerBackend(SharedBackend):
             if isinstance(mount, spec.HostFolder):
                 mounts.append(render.bind_folder(mount))
             elif mount.outlasts_container:
-                mounts.append(volumes.mount(mount, self.folder, self.workspace.root))
+                records = self.volume_folder if mount.name == "workspace" else self.folder
+                assert records
+                mounts.append(volumes.mount(mount, records, settings))
             elif mount.name == "socket":
                 mounts.append(render.bind(entrance, mount.target))
         if not spec.WORKSPACE_IS_COPIED:
@@ -157,7 +171,8 @@ class DockerBackend(SharedBackend):
                 was_running = remove_labelled(api, f"cellblock.gateway={self.key}")
                 if self.settings.allow_hosts:
                     remove_labelled(api, f"cellblock.proxy={self.key}")
-                volumes.remove_unused(api, self.settings.home)
+                own = self.folder, self.volume_folder
+                volumes.remove_unused(api, self.settings.home, wanted=own)
                 return was_running
 
         self._stop_listening()
