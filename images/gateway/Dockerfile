@@ -27,20 +27,27 @@ RUN sh /opt/cellblock/pip-install --require-hashes --no-deps --ignore-installed 
         -r /opt/cellblock/requirements.txt \
     && python3 -m compileall -qq -j 0 -x /tests/ /usr/local/lib
 
-# Requirements, separated by commas or newlines, on top of the pinned ones.
+# The `system_packages` and `packages` settings. Debian's come first, since pip may need a compiler.
+COPY gateway/packages.py gateway/cellblock_gateway/lists.py /opt/cellblock/
+ARG SYSTEM_PACKAGES
+RUN python3 -B /opt/cellblock/packages.py SYSTEM_PACKAGES
 ARG PACKAGES
-COPY gateway/packages.py /opt/cellblock/
-RUN python3 /opt/cellblock/packages.py \
+RUN python3 -B /opt/cellblock/packages.py PACKAGES \
     && MPLCONFIGDIR=/opt/cellblock/matplotlib python3 -c "import matplotlib.pyplot"
 
 # /run/cellblock is what keeps code away from the gateway's socket.
 COPY gateway/cellblock_gateway /opt/cellblock/python/cellblock_gateway
 RUN chmod -R a+rX /opt/cellblock \
     && python3 -m compileall -q /opt/cellblock/python \
-    && echo /opt/cellblock/python > "$(python3 -c 'import site; print(site.getsitepackages()[0])')/cellblock.pth" \
+    && cd "$(python3 -c 'import site; print(site.getsitepackages()[0])')" \
+    && echo /opt/cellblock/python > cellblock.pth \
+    && echo 'import sys, cellblock_gateway.fonts; cellblock_gateway.fonts.install(sys.modules[__name__])' \
+        >> matplotlib/font_manager.py \
+    && python3 -m compileall -q matplotlib/font_manager.py \
     && install -d -m 0700 -o 60999 /run/cellblock \
     && install -d -m 0777 /run/cellblock/door /run/cellblock/socket /run/cellblock/egress \
         /outbox /packages \
+    && install -d -m 1333 /private \
     && groupadd --gid 1000 user \
     && useradd --uid 1000 --gid 1000 --home-dir /home/user --shell /bin/bash user \
     && install -d -m 0777 -o user -g user /workspace /home/user

@@ -1,4 +1,4 @@
-"""`packages` and `image`. The only package index is one that the tests serve."""
+"""Adding packages, and `image`. The only Python package index is one that the tests serve."""
 
 import functools
 import http.server
@@ -77,6 +77,25 @@ def test_a_malformed_package_is_refused_before_any_build(place, package):
         Sandbox(**place, packages=[package])
 
 
+@pytest.mark.slow
+def test_system_packages_go_into_the_image(made, open_box):
+    wanted = {"system_packages": "hello, ed", "preload": []}
+    assert open_box(**wanted).bash("hello; which ed").stdout == "Hello, world!\n/usr/bin/ed\n"
+    made.append(images.ensure_image(Settings.load(**wanted)))
+
+
+@pytest.mark.slow
+def test_an_unknown_system_package_is_named_and_is_not_taken_for_a_pattern(open_box):
+    with pytest.raises(CellblockError, match=r"Unable to locate package hell\.\+"):
+        open_box(system_packages=["hell.+"]).run("1")
+
+
+@pytest.mark.parametrize("package", ["-oDebug=1", "jq; touch b", "jq-", "./a.deb", "?installed"])
+def test_a_malformed_system_package_is_refused_before_any_build(place, package):
+    with pytest.raises(CellblockError, match=r"system_packages.*should be a Debian package's"):
+        Sandbox(**place, system_packages=[package])
+
+
 def derived(image, made, instructions):
     made.append(tag := f"cellblock-test:{secrets.token_hex(4)}")
     with engine() as api:
@@ -96,9 +115,10 @@ def test_an_image_that_is_no_gateway_is_reported_with_its_last_words(made, open_
         box.run("1")
 
 
-def test_packages_beside_an_own_image_are_refused_not_ignored(image, place):
+@pytest.mark.parametrize("setting", ["packages", "system_packages"])
+def test_packages_beside_an_own_image_are_refused_not_ignored(image, place, setting):
     with (
-        Sandbox(**place, image=image, packages=["polars"]) as box,
-        pytest.raises(CellblockError, match="`packages` cannot add"),
+        Sandbox(**place, image=image, **{setting: ["graphviz"]}) as box,
+        pytest.raises(CellblockError, match=f"`{setting}` cannot add"),
     ):
         box.run("1")

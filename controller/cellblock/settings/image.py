@@ -2,11 +2,12 @@
 
 from typing import Annotated
 
-from cellblock.settings.values import Group, Listed, Module, Package
+from cellblock.settings.values import DebianPackage, Group, Listed, Module, Package
 
 
 class ImageSettings(Group):
     base_image: str = "debian:trixie-slim"
     image: str | None = None
     packages: Annotated[list[Package], Listed] = []
+    system_packages: Annotated[list[DebianPackage], Listed] = []
     preload: Annotated[list[Module], Listed] = ["numpy", "pandas", "matplotlib.pyplot"]

@@ -29,6 +29,7 @@ class SettingKeywords(TypedDict, total=False):
     base_image: str
     image: str | None
     packages: Sequence[str]
+    system_packages: Sequence[str]
     preload: Sequence[str]
 
     mounts: Sequence[str]

@@ -78,6 +78,13 @@ Package = Annotated[
         "a package's name with an optional version, such as polars or scipy>=1.14",
     ),
 ]
+DebianPackage = Annotated[
+    str,
+    shaped(
+        r"[a-z0-9][a-z0-9+.-]*[a-z0-9+](=[0-9][A-Za-z0-9+.:~-]*)?",
+        "a Debian package's name with an optional version, such as graphviz or jq=1.7.1-6",
+    ),
+]
 Host = Annotated[
     str,
     shaped(

@@ -25,14 +25,15 @@ SOURCES = _INSTALLED if _INSTALLED.is_dir() else Path(__file__).parents[4] / "im
 
 def image_tag(settings: Settings, name: str = "gateway", requirements: str = "") -> str:
     if name == "gateway" and settings.image and not requirements:
-        if settings.packages:
-            raise InvalidSetting(
-                "Bad setting: `packages` cannot add to an `image` of your own. Install them in it."
-            )
+        for setting in ("packages", "system_packages"):
+            if getattr(settings, setting):
+                raise InvalidSetting(
+                    f"Bad setting: `{setting}` cannot add to an `image` of your own. "
+                    "Install them in it."
+                )
         return settings.image
-    digest = hashlib.sha256(
-        ascii((settings.base_image, _packages(settings, name, requirements))).encode()
-    )
+    additions = _additions(settings, name, requirements)
+    digest = hashlib.sha256(ascii((settings.base_image, additions)).encode())
     for path, content in _inputs(name).items():
         digest.update(b"%b\0%d\0%b" % (path.encode(), len(content), content))
     return f"cellblock-{name}:{digest.hexdigest()[:16]}"
@@ -51,8 +52,8 @@ def ensure_image(settings: Settings, name: str = "gateway", requirements: str = 
                 )
             return tag
         logger.info("building %s, which happens once", tag)
-        arguments = {"BASE_IMAGE": base_image(settings)}
-        arguments["PACKAGES"] = _packages(settings, name, requirements)
+        arguments = _additions(settings, name, requirements)
+        arguments["BASE_IMAGE"] = base_image(settings)
         arguments["PIP_INDEX_URL"] = os.environ.get("PIP_INDEX_URL", "")
         _build(api, name, tag, arguments)
     return tag
@@ -81,8 +82,18 @@ def base_image(settings: Settings) -> str:
     return OWN_BASE
 
 
-def _packages(settings: Settings, name: str, requirements: str) -> str:
-    lines = [*sorted(settings.packages), *requirements.splitlines()] if name == "gateway" else []
+def _additions(settings: Settings, name: str, requirements: str) -> dict[str, str]:
+    """The build arguments that add packages, which only the gateway's image takes."""
+    if name != "gateway":
+        return {}
+    return {
+        "PACKAGES": _packages(settings, requirements),
+        "SYSTEM_PACKAGES": ",".join(sorted(settings.system_packages)),
+    }
+
+
+def _packages(settings: Settings, requirements: str) -> str:
+    lines = [*sorted(settings.packages), *requirements.splitlines()]
     # The comment makes it several lines, and so keeps the build from splitting it at commas.
     return "\n".join(["# requirements", *lines]) if lines else ""
 
