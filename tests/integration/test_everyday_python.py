@@ -194,8 +194,3 @@ def later():
     eventually(lambda: not flag.exists())
     code = "thread.join(); os.kill(child, 15); os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])"
     assert box.run(code, timeout=10).value == "7"
-
-
-def test_asyncio_run_gets_a_hint(box):
-    result = box.run("main = asyncio.sleep(0)\ntry: asyncio.run(main)\nfinally: main.close()")
-    assert "`await main()`" in result.notices[0]

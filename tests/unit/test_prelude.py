@@ -1,5 +1,7 @@
 """The helpers and the search for extension modules, without a kernel."""
 
+import os
+import resource
 import subprocess
 from pathlib import Path
 
@@ -108,3 +110,29 @@ def test_a_module_that_cannot_be_read_is_named_and_the_others_load(modules, tmp_
         ("garbled.py", "", True),
         ("link.py", "", True),
     ]
+
+
+@pytest.mark.parametrize(
+    "edit",
+    [lambda: tools.write("a.txt", "x" * 9999), lambda: tools.replace("a.txt", "old", "x" * 9999)],
+)
+def test_a_write_that_does_not_fit_leaves_the_old_content(edit):
+    tools.write("a.txt", "old")
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (4096, limits[1]))
+    try:
+        with pytest.raises(OSError, match=r"File too large: 'a\.txt'"):
+            edit()
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert (os.listdir(), tools.read("a.txt")) == (["a.txt"], "old")
+
+
+@pytest.mark.parametrize("link", [os.symlink, os.link])
+def test_a_write_keeps_links_and_the_mode(link):
+    tools.write("a.sh", "old")
+    os.chmod("a.sh", 0o750)
+    link("a.sh", "b.sh")
+    tools.write("b.sh", "new")
+    assert (tools.read("a.sh"), os.stat("a.sh").st_mode & 0o777) == ("new", 0o750)
+    assert os.path.samefile("a.sh", "b.sh") and len(os.listdir()) == 2

@@ -1,6 +1,6 @@
 """The code that every kernel is given before its first cell, and the calls into it.
 
-`tools.py` and `shell.py` run in the kernel, in one namespace, on whatever Python it has.
+The other files here run in the kernel, in one namespace, on whatever Python it has.
 """
 
 import functools
@@ -15,7 +15,7 @@ SETUP_REPORT = "application/x-cellblock-setup"
 def installation() -> str:
     sources = [
         resources.files(__name__).joinpath(name).read_text("utf-8")
-        for name in ("tools.py", "shell.py")
+        for name in ("tools.py", "loops.py", "imports.py", "shell.py")
     ]
     # Its own namespace keeps the prelude working when a cell shadows `print` or `open`.
     source = "\n".join([*sources, "install()"])

@@ -16,13 +16,17 @@ import warnings
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from cellblock.injected.prelude.imports import LIBRARY, ImportedModules
+    from cellblock.injected.prelude.loops import allow_nested_loops
     from cellblock.injected.prelude.tools import HELPERS, run_bash
 
 MACHINERY = re.compile(
     r"^<(cellblock|frozen importlib)|/(ipykernel|cellblock_gateway)/"
     r"|/IPython/core/(interactiveshell|async_helpers|compilerop)"
 )
-LIBRARY = re.compile(r"/(site|dist)-packages/|/lib/python3|^<frozen |\.pyx$|\.pxi$")
+SCRIPT = "__cell__.py"  # What `__file__` and `sys.argv` name. There is no such file.
+# What a session's namespace starts with, and has again after `%reset`.
+first_names: dict[str, Any] = {}
 
 
 class CommandFailed(Exception):
@@ -37,12 +41,18 @@ def _shell() -> Any:
 
 def install() -> None:
     shell = _shell()
-    names: dict[str, Any] = {helper.__name__: helper for helper in HELPERS}
-    names.update(exit=sys.exit, quit=sys.exit)  # IPython's end the kernel.
-    shell.push(names, interactive=False)
+    first_names.update({helper.__name__: helper for helper in HELPERS})
+    first_names.update(exit=sys.exit, quit=sys.exit)  # IPython's end the kernel.
+    shell.push(first_names, interactive=False)
     refill = shell.init_user_ns  # `%reset` calls this.
-    shell.init_user_ns = lambda: (refill(), shell.push(names, interactive=False))
-    warnings.filterwarnings("ignore", "To exit: use")
+    shell.init_user_ns = lambda: (refill(), shell.push(first_names, interactive=False))
+    _exit_as_a_script_does(shell)
+    _hide_the_file_from_libraries(shell.user_module)
+    sys.argv = [SCRIPT]
+    allow_nested_loops(shell)
+    ImportedModules(shell).watch()
+    # Into a pipe, a child Python holds its output back, and a timeout would kill it with that.
+    os.environ.setdefault("PYTHONUNBUFFERED", "1")
     shell.set_custom_exc((Exception, KeyboardInterrupt, asyncio.CancelledError), _show_error)
     # With this flag, which serves a prompt, every unclosed bracket is just "incomplete input".
     shell.compile.flags &= ~getattr(codeop, "PyCF_ALLOW_INCOMPLETE_INPUT", 0)
@@ -64,6 +74,7 @@ def enter(cwd: str, env: dict[str, str], outbox: str, session: dict[str, str]) -
         if report["has_cwd"]:
             os.chdir(cwd)
         sys.path.insert(0, os.getcwd())
+        first_names["__file__"] = _shell().user_ns["__file__"] = os.path.abspath(SCRIPT)
         sys.path[1:1] = [path for path in env.get("PYTHONPATH", "").split(os.pathsep) if path]
         if leave_if_stale := getattr(_shell().kernel, "leave_if_stale", None):
             report["is_stale"] = leave_if_stale(changed)
@@ -86,8 +97,62 @@ def load(name: str, source: str) -> None:
 
 
 def bash(command: str) -> None:
-    if code := run_bash(command):
+    try:
+        code = run_bash(command)
+    except KeyboardInterrupt:
+        raise CommandFailed("Command was stopped") from None
+    if code:
         raise CommandFailed(f"Command exited with code {code}")
+
+
+def _exit_as_a_script_does(shell: Any) -> None:
+    """`sys.exit` ends its cell, and a clean exit is a success. In a notebook it is an error, as in
+    Jupyter, since its author meant the later cells not to run."""
+    show = shell.showtraceback
+
+    def is_clean(error: object) -> bool:
+        if not isinstance(error, SystemExit) or _is_in_a_notebook(shell):
+            return False
+        return error.code is None or (isinstance(error.code, int) and error.code == 0)
+
+    def show_unless_clean(*arguments: Any, **options: Any) -> None:
+        error = sys.exc_info()[1]
+        if not (isinstance(error, SystemExit) and options.get("exception_only")):
+            show(*arguments, **options)
+        elif not is_clean(error):
+            shell._showtraceback(SystemExit, error, [f"SystemExit: {error}"])
+
+    def forgive(result: Any) -> None:
+        if result and is_clean(result.error_in_exec):
+            result.error_in_exec = None
+
+    shell.showtraceback = show_unless_clean
+    shell.events.register("post_run_cell", forgive)
+    warnings.filterwarnings("ignore", "To exit: use")
+
+
+def _hide_the_file_from_libraries(main: Any) -> None:
+    """Cells see `__file__`. Were it on `__main__` too, multiprocessing would try to run it."""
+
+    class Main(type(main)):  # type: ignore[misc]
+        def __getattribute__(self, name: str) -> Any:
+            if name == "__file__":
+                raise AttributeError(name)
+            return super().__getattribute__(name)
+
+        def __getattr__(self, name: str) -> Any:
+            if name == "__file__" or name not in vars(self):
+                raise AttributeError(f"module '__main__' has no attribute {name!r}")
+            return vars(self)[name]
+
+        def __dir__(self) -> list[str]:
+            return [name for name in vars(self) if name != "__file__"]
+
+    object.__setattr__(main, "__class__", Main)
+
+
+def _is_in_a_notebook(shell: Any) -> bool:
+    return bool(shell.kernel.get_parent()["metadata"].get("cellblock", {}).get("notebook"))
 
 
 def _packed(pack: Any, part: Any) -> Any:
@@ -102,7 +167,7 @@ def _system(command: str) -> None:
     """`!command`. It fails its cell, except in a notebook, which runs as it would in Jupyter."""
     shell = _shell()
     code = shell.user_ns["_exit_code"] = run_bash(shell.var_expand(command, depth=1))
-    if code and not shell.kernel.get_parent()["metadata"].get("cellblock", {}).get("notebook"):
+    if code and not _is_in_a_notebook(shell):
         raise CommandFailed(f"Command exited with code {code}")
 
 
@@ -130,9 +195,19 @@ def _cell_name(shell: Any, filename: str) -> str:
 
 
 def _shorten(summary: Any) -> None:
-    """Keep the frames of the user's code, and the one where the error was raised."""
-    frames = [frame for frame in summary.stack if not MACHINERY.search(frame.filename)]
-    summary.stack[:] = [f for f in frames[:-1] if not LIBRARY.search(f.filename)] + frames[-1:]
+    """Keep the frames of the user's code, and the one where the error was raised, unless that is
+    in a library which a helper called."""
+    shown: list[Any] = []
+    innermost, is_in_a_helper = [], False
+    for frame in summary.stack:
+        if MACHINERY.search(frame.filename):
+            is_in_a_helper |= frame.filename == "<cellblock>"
+        elif not LIBRARY.search(frame.filename):
+            shown.append(frame)
+            innermost, is_in_a_helper = [], False
+        elif not is_in_a_helper:
+            innermost = [frame]
+    summary.stack[:] = shown + innermost
     for other in (
         summary.__cause__,
         summary.__context__,

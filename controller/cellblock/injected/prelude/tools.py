@@ -1,12 +1,14 @@
 """The helpers in every kernel's namespace. This file runs in the kernel."""
 
 import codecs
+import errno
 import fnmatch
 import io
 import itertools
 import os
 import re
 import selectors
+import shutil
 import signal
 import subprocess
 import sys
@@ -80,7 +82,7 @@ def write(path: AnyPath, content: Union[str, bytes]) -> None:
     """Write a file, and the folders above it."""
     data = content.encode() if isinstance(content, str) else memoryview(content).tobytes()
     Path(path).parent.mkdir(parents=True, exist_ok=True)
-    Path(path).write_bytes(data)
+    _save(path, data)
     status("write", path=str(path), bytes=len(data))
     print(f"Wrote {len(data)} bytes to {path}")
 
@@ -123,7 +125,7 @@ def replace(path: AnyPath, old: str, new: str, regex: bool = False) -> int:
         raise ValueError(f"{old!r} is not in {path}")
     if uses_crlf:
         text = text.replace("\n", "\r\n")
-    Path(path).write_bytes(text.encode(encoding, "surrogateescape"))
+    _save(path, text.encode(encoding, "surrogateescape"))
     status("replace", path=str(path), count=count)
     print(f"Replaced {count} in {path}")
     return count
@@ -138,6 +140,29 @@ def env(name: Optional[str] = None, value: Optional[str] = None) -> Any:
 
 
 HELPERS: list[Callable[..., Any]] = [run, read, write, find, grep, replace, env, status]
+
+
+def _save(path: AnyPath, data: bytes) -> None:
+    """Write a file by way of a draft beside it, so that a full disk leaves the old content."""
+    if os.path.isfile(path) or not os.path.exists(path):  # It is no device or pipe.
+        target = Path(os.path.realpath(path))
+        draft = target.with_name(f".{os.urandom(8).hex()}.tmp")
+        try:
+            draft.write_bytes(data)
+            if not target.exists():
+                return os.replace(draft, target)
+            if target.stat().st_nlink == 1 and os.access(target, os.W_OK):
+                shutil.copymode(target, draft)
+                return os.replace(draft, target)
+        except OSError as error:
+            if error.errno not in (errno.EACCES, errno.EPERM, errno.EROFS, errno.EBUSY):
+                raise OSError(error.errno, error.strerror, str(path)) from None
+        finally:
+            with suppress(OSError):
+                draft.unlink()
+    # It cannot be replaced, being a mount or a hard link, say. Or this raises the right error.
+    Path(path).write_bytes(data)
+    return None
 
 
 def _files(pattern: str, top: AnyPath) -> list[str]:
