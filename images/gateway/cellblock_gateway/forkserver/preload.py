@@ -2,6 +2,7 @@
 
 import gc
 import importlib
+import io
 import os
 import shutil
 import sys
@@ -49,8 +50,12 @@ class Preloader:
         self._settle()
 
     def step(self) -> None:
+        from cellblock_gateway.kernel.shell import Shell
+
         try:
-            self.steps.popleft()()
+            # As in a cell, `get_ipython` is a builtin. pandas picks its display options by that.
+            with Shell.instance().builtin_trap:
+                self.steps.popleft()()
         except Exception:
             traceback.print_exc()  # A cell that imports it gets the same error.
         self._settle()
@@ -63,10 +68,9 @@ class Preloader:
 
 
 def _draw_once() -> None:
-    """The first figure loads the backend, the fonts and the PNG writer."""
-    from cellblock_gateway.kernel.figures import as_png
-
-    if pyplot := sys.modules.get("matplotlib.pyplot"):
-        pyplot.plot([0, 1])
-        as_png(pyplot.gcf())
-        pyplot.close("all")
+    """The first figure loads the fonts and the PNG writer. This one is not pyplot's, which would
+    settle on a backend and turn interactive, as only a cell's first figure should make it."""
+    if figures := sys.modules.get("matplotlib.figure"):
+        figure = figures.Figure()
+        figure.subplots().plot([0, 1])
+        figure.savefig(io.BytesIO(), format="png")

@@ -4,13 +4,14 @@ import asyncio
 import os
 import signal
 import sys
-from typing import Any
+from contextlib import suppress
+from typing import Any, NoReturn
 
 from ipykernel.ipkernel import IPythonKernel
 from IPython.core.interactiveshell import ExecutionResult
 from traitlets import Type
 
-from cellblock_gateway.kernel import figures, streams
+from cellblock_gateway.kernel import streams
 from cellblock_gateway.kernel.messenger import Messenger
 from cellblock_gateway.kernel.shell import Shell
 
@@ -75,7 +76,7 @@ class Kernel(IPythonKernel):
             self._cell, error = None, escaped
             self.hold_signals()  # A handler may have raised in the middle of the first try.
         if os.getpid() != self.session.owner:
-            os._exit(0)  # The cell forked, and this is the child running off its end.
+            _end_child(error)
         os.write(self.oom_score_file, IDLE_OOM_SCORE)
         self._restore_input()
         streams.mend(self.session.pipes)
@@ -109,7 +110,6 @@ class Kernel(IPythonKernel):
             )
             return result
         finally:
-            figures.show_first(shell.events.callbacks["post_execute"])
             shell.events.trigger("post_execute")
             if not silent:
                 shell.events.trigger("post_run_cell", result)
@@ -125,6 +125,14 @@ class Kernel(IPythonKernel):
         """Nobody can answer, so the request is only announced."""
         self.session.send(None, "input_request", {"prompt": prompt, "password": password}, parent)
         raise EOFError
+
+
+def _end_child(error: BaseException | None) -> NoReturn:
+    """The cell forked, and this is the child at its end. It exits as it would from a script."""
+    with suppress(Exception):
+        sys.stdout.flush()
+    code = error.code if isinstance(error, SystemExit) else error
+    os._exit(code & 0xFF if isinstance(code, int) else int(code is not None))
 
 
 def _message(error: BaseException | None) -> str:

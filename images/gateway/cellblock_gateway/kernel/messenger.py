@@ -90,7 +90,8 @@ class Messenger(Session):
                 print(content["data"].get("text/plain", ""))
             return message
 
-        parts = [_dump(message[key]) for key in ("header", "parent_header", "metadata", "content")]
+        parts = [_dump(message[key]) for key in ("header", "parent_header", "metadata")]
+        parts.append(_dump_exactly(content) if _displays_json(kind, content) else _dump(content))
         if len(parts[3]) > MAX_PACKET - (16 << 20):
             parts[3] = _set_aside(content, parts[3])
         is_idle = kind == "status" and content.get("execution_state") == "idle"
@@ -128,8 +129,27 @@ def _dump(value: Any) -> bytes:
     try:
         return orjson.dumps(value, json_default)
     except TypeError:  # A lone surrogate, an integer past 64 bits, or a key that is no string.
-        text = json.dumps(value, default=json_default, ensure_ascii=False)
-        return _SURROGATE.sub("\ufffd", text).encode()
+        return _dump_exactly(value)
+
+
+def _dump_exactly(value: Any) -> bytes:
+    """Slower than orjson, which would write NaN and infinity as null."""
+    text = json.dumps(value, default=_as_json, ensure_ascii=False)
+    return _SURROGATE.sub("\ufffd", text).encode()
+
+
+def _as_json(value: object) -> Any:
+    try:
+        return json_default(value)
+    except TypeError:  # orjson also knows dataclasses, enums and UUIDs.
+        return orjson.loads(orjson.dumps(value, json_default))
+
+
+def _displays_json(kind: str, content: dict[str, Any]) -> bool:
+    is_display = kind in ("display_data", "update_display_data", "execute_result")
+    return is_display and not all(
+        isinstance(form, str | bytes) for form in content["data"].values()
+    )
 
 
 def _set_aside(content: dict[str, Any], packed: bytes) -> bytes:

@@ -8,6 +8,7 @@ import site
 import socket
 import sys
 import traceback
+from collections import deque
 from contextlib import suppress
 from typing import Any, NoReturn
 
@@ -15,7 +16,7 @@ import orjson
 from traitlets.config import Config
 
 from cellblock_gateway.channel import Channel
-from cellblock_gateway.kernel import copies, streams
+from cellblock_gateway.kernel import copies, libraries, streams
 from cellblock_gateway.kernel.kernel import IDLE_OOM_SCORE, Kernel
 from cellblock_gateway.kernel.loop import Loop
 from cellblock_gateway.kernel.messenger import Messenger
@@ -32,6 +33,7 @@ PACKAGES = "/packages/lib/python{}.{}/site-packages".format(*sys.version_info)
 class KernelProcess:
     def __init__(self) -> None:
         streams.install()
+        libraries.install()
         sys.argv = [""]
         self.preloaded: set[str] = set()
         self._loop = Loop()
@@ -48,7 +50,8 @@ class KernelProcess:
         self._kernel.leave_if_stale = self._leave_if_stale  # type: ignore[attr-defined]
         # All cells share one context, or `decimal.getcontext().prec = 50` would not last.
         self._context = contextvars.copy_context()
-        self._tasks: set[asyncio.Task[None]] = set()
+        self._requests: deque[list[bytes]] = deque()
+        self._answering: asyncio.Task[None] | None = None
         self._checkpoint_request: dict[str, Any] | None = None
         self._is_stale = False
 
@@ -96,15 +99,19 @@ class KernelProcess:
                     self._checkpoint_request = orjson.loads(packet[0])
                     self._loop.stop()
                 else:
-                    answer = self._answer(packet)
-                    task = self._loop.create_task(answer, name=OWN_TASK, context=self._context)
-                    self._tasks.add(task)
-                    task.add_done_callback(self._tasks.discard)
+                    self._requests.append(packet)
         except EOFError:
             os._exit(1)
+        # One task answers them all. A cell may run the loop itself, and a second task could not
+        # enter the context that the cell is in.
+        if self._requests and (self._answering is None or self._answering.done()):
+            self._answering = self._loop.create_task(
+                self._answer_requests(), name=OWN_TASK, context=self._context
+            )
 
-    async def _answer(self, request: list[bytes]) -> None:
-        await self._kernel.shell_main(None, request)
+    async def _answer_requests(self) -> None:
+        while self._requests and not self._is_stale:
+            await self._kernel.shell_main(None, self._requests.popleft())
         if self._is_stale:
             link = self._messenger.channel.socket
             link.set_inheritable(True)
@@ -115,7 +122,9 @@ class KernelProcess:
         """Called as a session starts. If what is preloaded would differ from what this session
         would load for itself, a new interpreter takes over once the request is answered."""
         if PACKAGES not in sys.path:
-            sys.path.insert(sys.path.index(site.getsitepackages()[0]), PACKAGES)
+            # As in Jupyter, "" finds modules in whichever folder a cell has moved to.
+            first_site = sys.path.index(site.getsitepackages()[0])
+            sys.path[first_site:first_site] = ["", PACKAGES]
             site.addsitedir(PACKAGES)
         self._is_stale = any(name.startswith(READ_AT_START) for name in changed_variables) or any(
             self._shadows_a_library(folder) for folder in (".", PACKAGES)

@@ -20,7 +20,6 @@ from IPython.external.pickleshare import PickleShareDB
 from traitlets import Type
 
 from cellblock_gateway.kernel import streams
-from cellblock_gateway.kernel.figures import Pictures
 
 _FIRST_WORD = re.compile(r"[A-Za-z_]\w*|#")
 # All that IPython's own syntax, or a pasted prompt, could look like.
@@ -60,8 +59,8 @@ class Shell(ZMQInteractiveShell):
 
     def __init__(self, **options: Any) -> None:
         super().__init__(**options | {"compiler_class": Compiler})
-        formatter: Any = self.display_formatter
-        formatter.formatters["image/png"] = Pictures(parent=formatter)
+        # ipykernel's application loads this extension, and here there is no application.
+        self.magics_manager.register_lazy("store", "storemagic")
         self._stock_transformers = self._transformers()
 
     @cached_property
@@ -124,3 +123,7 @@ class Shell(ZMQInteractiveShell):
 
     def _format_exception_for_storage(self, *_: Any, **__: Any) -> dict[str, Any]:
         return {}
+
+
+# Libraries, plotly among them, recognise Jupyter by the name of its shell's class.
+Shell.__name__, Shell.__module__ = ZMQInteractiveShell.__name__, ZMQInteractiveShell.__module__
