@@ -134,21 +134,16 @@ def _exit_as_a_script_does(shell: Any) -> None:
 def _hide_the_file_from_libraries(main: Any) -> None:
     """Cells see `__file__`. Were it on `__main__` too, multiprocessing would try to run it."""
 
-    class Main(type(main)):  # type: ignore[misc]
+    class Main(types.ModuleType):
         def __getattribute__(self, name: str) -> Any:
             if name == "__file__":
                 raise AttributeError(name)
             return super().__getattribute__(name)
 
-        def __getattr__(self, name: str) -> Any:
-            if name == "__file__" or name not in vars(self):
-                raise AttributeError(f"module '__main__' has no attribute {name!r}")
-            return vars(self)[name]
-
         def __dir__(self) -> list[str]:
             return [name for name in vars(self) if name != "__file__"]
 
-    object.__setattr__(main, "__class__", Main)
+    main.__class__ = Main
 
 
 def _is_in_a_notebook(shell: Any) -> bool:
@@ -198,7 +193,8 @@ def _shorten(summary: Any) -> None:
     """Keep the frames of the user's code, and the one where the error was raised, unless that is
     in a library which a helper called."""
     shown: list[Any] = []
-    innermost, is_in_a_helper = [], False
+    innermost: list[Any] = []
+    is_in_a_helper = False
     for frame in summary.stack:
         if MACHINERY.search(frame.filename):
             is_in_a_helper |= frame.filename == "<cellblock>"

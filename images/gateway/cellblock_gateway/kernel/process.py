@@ -41,6 +41,7 @@ class KernelProcess:
         self._messenger.signals = Signals(self._loop)
         self._kernel: Kernel = Kernel.instance(
             session=self._messenger,
+            user_ns=None,  # As ipykernel's application has it, so `__main__` is a plain module.
             log=logging.Logger("kernel", logging.ERROR),
             config=Config(
                 HistoryManager={"enabled": False, "hist_file": ":memory:"},

@@ -42,8 +42,10 @@ def _flushes(name: str) -> bool:
 def _open(descriptor: int, name: str) -> None:
     """The one-byte buffer keeps `sys.stdout.buffer` in order with `os.write` and with children,
     and, unlike no buffer at all, finishes a write that a signal has cut short."""
-    buffer = io.BufferedWriter(io.FileIO(descriptor, "w", closefd=False), 1)
+    file = io.FileIO(descriptor, "w", closefd=False)
+    file.name = name
+    buffer = io.BufferedWriter(file, 1)
     # A cell's own wrapper closes it when collected. A subclass would slow every `print` down.
     buffer.close = buffer.flush  # type: ignore[method-assign]
-    stream = io.TextIOWrapper(buffer, "utf-8", "cellblock", line_buffering=True)
+    stream = io.TextIOWrapper(buffer, "UTF-8", "cellblock", line_buffering=True)
     vars(sys).update({name: stream, f"__{name}__": stream})
