@@ -126,7 +126,7 @@ async def footprint(ours: CellblockHttp) -> dict[str, int]:
     inside, controller = init.children(recursive=True), psutil.Process(ours.controller_pid)
     home = Path(ours.settings["home"])
     sizes = {path: path.stat().st_size for path in home.rglob("*") if path.is_file()}
-    stored = sum(size for path, size in sizes.items() if path.parent.name == "artifacts")
+    stored = sum(size for path, size in sizes.items() if path.is_relative_to(home / "artifacts"))
     logged = sum(size for path, size in sizes.items() if path.name.startswith("audit"))
     require(stored < STORE_BYTES * 1.1, f"the store holds {stored} bytes")
     return {

@@ -43,14 +43,14 @@ class Sanitiser:
 
     def __init__(self) -> None:
         self.saw_binary = False
-        self._is_in_binary = False
+        self._after_binary: str | None = None  # Held until it is too long to be part of that.
         self._open_escape = b""
         self._open_line = b""
         self._line_was_released = False
 
     def feed(self, text: str) -> bytes:
         """Take a chunk, and give the lines that it completes."""
-        if self._is_in_binary or "\ufffd" in text:
+        if self._after_binary is not None or "\ufffd" in text:
             text = self._without_binary(text)
         data = self._open_line + self._without_controls(_encode(text))
         if b"\r" in data:
@@ -68,23 +68,27 @@ class Sanitiser:
 
     def flush(self) -> bytes:
         """Release the last line, which has no newline."""
-        self._is_in_binary = False
-        data = self.feed("\0") if self._open_escape else b""  # No sequence goes on past a NUL.
+        held, self._after_binary = self._after_binary or "", None
+        # No sequence goes on past a NUL.
+        data = self.feed(held + "\0") if held or self._open_escape else b""
         data += self._open_line.removesuffix(b"\r")
         self._open_line, self._line_was_released = b"", False
         return data
 
     def _without_binary(self, text: str) -> str:
+        was_in_binary = self._after_binary is not None
+        text, self._after_binary = (self._after_binary or "") + text, None
         pieces, done = [], 0
         for suspect in _SUSPECT.finditer(text):
-            goes_on = self._is_in_binary and suspect.start() < _TEXT_CHARS
-            if goes_on:
+            if was_in_binary and suspect.start() < _TEXT_CHARS:
                 done = suspect.end()
             elif suspect[0].count("\ufffd") >= _MIN_OF_EACH and _HAS_CONTROLS.match(suspect[0]):
                 pieces += [text[done : suspect.start()], BINARY_PLACEHOLDER]
                 done, self.saw_binary = suspect.end(), True
-        self._is_in_binary = done > 0 and len(text) - done < _TEXT_CHARS
-        return "".join(pieces) + text[done:]
+        rest = text[done:]
+        if (done or was_in_binary) and len(rest) < _TEXT_CHARS:
+            self._after_binary, rest = rest, ""
+        return "".join(pieces) + rest
 
     def _without_controls(self, data: bytes) -> bytes:
         data, self._open_escape = self._open_escape + data, b""

@@ -100,7 +100,26 @@ def test_awkward_output_arrives_exactly(box, code, text):
 def test_characters_stay_whole_across_a_spill(box, tmp_path):
     result = box.run("os.write(1, '€'.encode() * 300_000);")
     assert stored(box, result.truncation.artifact, tmp_path).decode() == "€" * 300_000
-    assert result.stdout == "€" * (51200 // 3)
+    assert re.fullmatch(r"€{5000,}\n\[.* left out .*\]\n€{11000,}", result.stdout)
+
+
+@pytest.mark.parametrize("code", ["!cat noise.png", "read('noise.png')"])
+def test_an_image_that_is_printed_gives_a_placeholder(box, code):
+    box.run("import PIL.Image; PIL.Image.effect_noise((200, 200), 50).save('noise.png')")
+    text = box.run(code).text
+    assert text.startswith("[binary data]") and len(text) < 500
+
+
+def test_json_that_is_too_deep_to_parse_is_stored(box, tmp_path):
+    result = box.run("deep = []\nfor _ in range(399): deep = [deep]\nJSON(deep)")
+    assert [notice.code for notice in result.notices] == ["display_stored"]
+    assert b"[" * 400 + b"]" * 400 in stored(box, result.artifacts[0].id, tmp_path)
+
+
+def test_a_plotly_chart_is_stored_and_the_text_says_so(box, tmp_path):
+    result = box.run("import plotly.graph_objects as go; go.Figure(go.Bar(y=[5, 8])).show()")
+    assert "plotly" in result.text and "matplotlib" in result.text
+    assert b'"y":[5,8]' in stored(box, result.artifacts[-1].id, tmp_path).replace(b" ", b"")
 
 
 def test_a_traceback_is_short_plain_and_about_the_user_s_code(box):
@@ -171,11 +190,11 @@ def test_a_reader_that_stalls_holds_the_writer_back_and_loses_nothing(box, share
     assert sum(len(event.text) for event in events if isinstance(event, Chunk)) == 100_000_000
 
 
-def test_50_mb_gives_a_tail_and_an_artifact_with_every_byte(box, tmp_path):
+def test_50_mb_gives_both_ends_and_an_artifact_with_every_byte(box, tmp_path):
     result = box.run("for n in range(50_000): print(f'{n:0999}')")
     cut = result.truncation
-    assert (cut.total_lines, cut.total_bytes, cut.output_bytes) == (50_000, 50_000_000, 51_200)
-    assert "Showing lines 49949-50000 of 50000" in result.text
+    assert (cut.total_lines, cut.total_bytes, cut.output_bytes) == (50_000, 50_000_000, 51_000)
+    assert "Showing lines 1-17 and 49967-50000 of 50000" in result.text
     assert f"artifact://{cut.artifact}" in result.text
     assert stored(box, cut.artifact, tmp_path) == b"".join(b"%0999d\n" % n for n in range(50_000))
     assert box.artifacts.read(cut.artifact, offset=50_000) == f"{49_999:0999}\n"

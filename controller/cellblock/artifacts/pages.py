@@ -16,11 +16,14 @@ LineIndex = list[tuple[int, int]]  # For about every BLOCK: an offset, and the n
 
 
 def is_inside_character(data: bytes | bytearray, position: int) -> bool:
+    """Whether cutting UTF-8 here would split a character."""
     return position < len(data) and data[position] & 0xC0 == 0x80
 
 
 @dataclass
 class Pages:
+    """An open artifact, with its size, count of lines and index from its facts."""
+
     file: BinaryIO
     size: int
     lines: int
@@ -28,6 +31,7 @@ class Pages:
     page_bytes: int
 
     def page(self, request: ArtifactRead) -> ArtifactPage:
+        """The lines or the search hits asked for. A place past the end raises `InvalidRequest`."""
         if request.offset > max(self.lines, 1):
             raise InvalidRequest(
                 f"offset {request.offset} is past the end: the artifact has {self.lines} lines."

@@ -10,6 +10,10 @@ from pydantic_core import from_json, to_json
 
 SUBPROTOCOL = "v1.kernel.websocket.jupyter.org"
 MALFORMED = "malformed"
+DISPLAYS = ("execute_result", "display_data", "update_display_data")
+# The type of a display's whole message, if that is not valid JSON or is past the parser's 200
+# levels. As text it can still be stored.
+UNPARSED = "application/x-unparsed-json"
 
 
 class Message(NamedTuple):
@@ -59,6 +63,8 @@ def decode(frame: bytes) -> Message:
     )
     if not header or not isinstance(kind := header.get("msg_type"), str):
         return Message(MALFORMED, {})
+    if content is None and kind in DISPLAYS:
+        content = {"data": {UNPARSED: frame[d:end].decode(errors="replace")}}
     if content is None and kind != "execute_reply":  # An unreadable reply still ends its cell.
         return Message(MALFORMED, {})
     parent_id = (parent or {}).get("msg_id")

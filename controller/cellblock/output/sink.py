@@ -8,16 +8,24 @@ from pydantic_core import to_json
 from cellblock.artifacts.store import Store
 from cellblock.kernel.execution import Cleared, Output, Printed, Raised, Shown, Trouble
 from cellblock.models.calls import Chunk, Truncation
+from cellblock.models.notices import Notice
+from cellblock.output.excerpt import Excerpt
+from cellblock.output.excerpt import bounded as bounded
 from cellblock.output.feed import Feed
-from cellblock.output.media import Media
+from cellblock.output.media import Media, Origin
 from cellblock.output.mime import display_text, is_only_a_name
-from cellblock.output.spool import Mark, Spool, Tail
+from cellblock.output.spool import Mark, Spool
 from cellblock.sanitiser import Sanitiser, sanitise
 from cellblock.settings import Settings
 
 Stream = Literal["stdout", "stderr"]
 STREAMS: tuple[Stream, Stream] = ("stdout", "stderr")
 MAX_UPDATABLE = 1000
+BINARY_NOTICE = Notice(
+    "binary_output",
+    "Binary data is left out of the output. To see an image, display it in Python: "
+    "IPython.display.Image(path). To hand over a file, save it in $ARTIFACTS.",
+)
 
 
 @dataclass
@@ -29,35 +37,44 @@ class Span:
 
 
 class Sink:
+    """Takes the outputs of one call: for each cell `begin_cell`, `take` and `end_cell`.
+
+    Then either `finish` or `discard` must be called, since it may hold drafts in the store.
+    """
+
     def __init__(self, store: Store, settings: Settings, feed: Feed | None = None) -> None:
-        self.notices: list[str] = []
+        self.notices: list[Notice] = []
         self._limit, self._artifact_limit = settings.max_output_bytes, settings.max_artifact_bytes
         self._feed = feed
         self._spool = Spool(store, self._limit, self._artifact_limit)
         self._media = Media(store, settings.max_media_bytes, self._artifact_limit)
-        self._streams = {name: (Sanitiser(), Tail(self._limit)) for name in STREAMS}
+        self._streams = {name: (Sanitiser(), Excerpt(self._limit)) for name in STREAMS}
         self._cells: list[Span] = []
         self._displays: dict[str, list[Span]] = {}
         self._value: str | None = None
 
     @property
     def is_full(self) -> bool:
+        """Whether it can store no more, so that the cell has to be stopped."""
         return self._spool.is_full or self._media.is_full
 
     def begin_cell(self, heading: str | None = None) -> None:
+        """What comes from here on belongs to the next cell."""
         if heading:
             self._write_block(sanitise(heading).replace("\n", " "))
         self._cell_mark = self._spool.mark
-        self._stream_marks = {name: tail.size for name, (_, tail) in self._streams.items()}
+        self._stream_marks = {name: text.size for name, (_, text) in self._streams.items()}
         self._cells.append(Span(self._cell_mark.size, self._cell_mark.size))
         self._clear_is_due = False
         self._value = None
 
     async def end_cell(self) -> None:
+        """Take in the cell's last line, though it has no newline."""
         await self._flush_lines()
-        self._cells[-1].end = self._spool.tail.size
+        self._cells[-1].end = self._spool.excerpt.size
 
     async def take(self, output: Output) -> None:
+        """Add one output. This waits while a caller who streams is behind."""
         if self._clear_is_due and isinstance(output, Printed | Shown | Raised):
             self._clear()
         match output:
@@ -76,23 +93,19 @@ class Sink:
                 self.notices.append(notice)
 
     def cell_text(self, index: int) -> str:
-        return self._spool.tail.text(self._cells[index].start, self._cells[index].end)
+        """The part of the result's text that is this cell's."""
+        return self._spool.excerpt.text(self._cells[index].start, self._cells[index].end)
 
     def finish(self) -> dict[str, Any]:
         """The result's fields that come from output. Its notices are then in `notices`."""
         truncation, artifact = self._spool.finish()
-        self._media.finish()
         if truncation:
-            self.notices.append(self._truncation_notice(truncation))
-        if self._media.failure:
-            self.notices.append(f"Some images or JSON were not saved: {self._media.failure}.")
-        elif rest := self._media.artifacts:
-            self.notices.append(
-                "Not all images, JSON and status events fit in this result. The rest are in "
-                f"{len(rest)} artifacts, from artifact://{rest[0].id} on."
-            )
+            self.notices.append(self._cut_notice(truncation))
+        if any(sanitiser.saw_binary for sanitiser, _ in self._streams.values()):
+            self.notices.append(BINARY_NOTICE)
+        self.notices += self._media.finish()
         return {
-            "text": self._spool.tail.text(),
+            "text": self._spool.excerpt.text(),
             "stdout": self._streams["stdout"][1].text(),
             "stderr": self._streams["stderr"][1].text(),
             "value": self._value,
@@ -128,11 +141,7 @@ class Sink:
         ):
             self._value = bounded(plain, self._limit)
         lines = [display_text(shown.data)]
-        try:
-            placed = list(self._media.add(len(self._cells) - 1, shown.data, shown.display_id))
-        except ValueError:
-            placed = ["[An image was not valid base64]"]
-        for place in placed:
+        for place in self._media.add(Origin(len(self._cells) - 1, shown.display_id), shown.data):
             if isinstance(place, str):
                 lines.append(place)
                 continue
@@ -158,9 +167,9 @@ class Sink:
     def _write_block(self, text: str) -> Span:
         if self._spool.is_mid_line:
             self._spool.write(b"\n")
-        start = self._spool.tail.size
+        start = self._spool.excerpt.size
         self._spool.write(_as_block(text).encode())
-        return Span(start, self._spool.tail.size)
+        return Span(start, self._spool.excerpt.size)
 
     def _update(self, display_id: str | None, text: str) -> bool:
         """False if the display is not in this call's text, or is beyond reach in the artifact."""
@@ -173,10 +182,12 @@ class Sink:
                 return False
             shift = len(data) - (end - start)
             for other in (*self._cells, *(s for each in self._displays.values() for s in each)):
-                other.start += shift * (other.start >= end and other is not span)
-                other.end += shift * (other.end >= end)
+                if other.start >= end and other is not span:
+                    other.start += shift
+                if other.end >= end:
+                    other.end += shift
             cell_start = self._cells[-1].start
-            self._cell_mark = Mark(cell_start, self._spool.tail.kept.count(b"\n", 0, cell_start))
+            self._cell_mark = Mark(cell_start, self._spool.excerpt.kept.count(b"\n", 0, cell_start))
         return bool(spans)
 
     def _clear(self) -> None:
@@ -184,9 +195,9 @@ class Sink:
         self._clear_is_due = False
         self._spool.rewind(self._cell_mark)
         self._media.forget(cell=len(self._cells) - 1)
-        for name, (sanitiser, tail) in self._streams.items():
+        for name, (sanitiser, excerpt) in self._streams.items():
             sanitiser.flush()
-            tail.rewind(self._stream_marks[name])
+            excerpt.rewind(self._stream_marks[name])
         self._displays = {
             display_id: kept
             for display_id, spans in self._displays.items()
@@ -199,24 +210,27 @@ class Sink:
         if self._feed and text:
             await self._feed.put(Chunk(cell=len(self._cells) - 1, stream=stream, text=text))
 
-    def _truncation_notice(self, cut: Truncation) -> str:
-        first = cut.total_lines - cut.output_lines + 1
+    def _cut_notice(self, cut: Truncation) -> Notice:
+        tail_lines = cut.output_lines - cut.head_lines
+        shown = f"lines 1-{cut.head_lines} and {cut.total_lines - tail_lines + 1}-{cut.total_lines}"
+        if cut.output_lines == cut.total_lines:
+            shown = "the start and the end"
         rest = f"Full output: artifact://{cut.artifact}"
         if not cut.artifact:
             rest = f"The rest was not saved: {self._spool.failure}."
-        return (
-            f"Showing lines {first}-{cut.total_lines} of {cut.total_lines} "
-            f"(the last {cut.output_bytes} of {cut.total_bytes} bytes). {rest}"
+        return Notice(
+            "output_cut",
+            f"Showing {shown} of {cut.total_lines} lines "
+            f"({cut.output_bytes} of {cut.total_bytes} bytes). {rest}",
+            total_lines=cut.total_lines,
+            total_bytes=cut.total_bytes,
+            artifact=cut.artifact,
+            failure=self._spool.failure,
         )
 
 
-def bounded(text: str, limit: int) -> str:
-    tail = Tail(limit)
-    tail.write(sanitise(text[-2 * limit :]).encode())
-    return tail.text()
-
-
 def traceback_text(error: Raised) -> str:
+    """The traceback, or the error's name and message if it has none."""
     return sanitise("\n".join(error.traceback) or f"{error.name}: {error.value}")
 
 

@@ -12,6 +12,7 @@ from cellblock.frontends.cli.client import Client, show
 from cellblock.frontends.cli.options import given
 from cellblock.frontends.cli.streams import STDERR, STDOUT
 from cellblock.models.calls import MAX_CODE_CHARS, Chunk, Progress, Result
+from cellblock.models.notices import Notice
 from cellblock.models.operations import BASH, EXECUTE, Operation
 
 RUN_LINES = 10
@@ -95,10 +96,17 @@ class Plain:
 
 
 def notices(result: Result, *, is_kept: bool) -> list[str]:
-    """Notices speak of the result's text, a tail, and of a session. A command shows another part
+    """Notices speak of the result's text, and of a session. A command shows another part
     of the output, and its session may end with it. The controller cannot know that: a command
     always has a session, so that a signal can interrupt it."""
-    tail = r"^Showing lines \S+ of (\d+) \(the last \d+ of (\d+) bytes\)"
-    texts = [re.sub(tail, r"The output has \1 lines (\2 bytes)", text) for text in result.notices]
+    texts = [_whole_output(each) if each.code == "output_cut" else each for each in result.notices]
     of_later_calls = r" Earlier state is kept[^.]*\.| There was no rescue copy.*"
     return texts if is_kept else [re.sub(of_later_calls, "", text) for text in texts]
+
+
+def _whole_output(cut: Notice) -> str:
+    size = "The output has {total_lines} lines ({total_bytes} bytes)."
+    rest = "Full output: artifact://{artifact}"
+    if not cut.fields["artifact"]:
+        rest = "It was not saved: {failure}."
+    return f"{size} {rest}".format(**cut.fields)
