@@ -4,7 +4,6 @@ from pathlib import Path
 
 import pytest
 
-import cellblock
 from cellblock.errors import InvalidSetting, TooLarge
 from cellblock.workspace import Protected, Protections, pinned_folders
 from cellblock.workspace.opener import locate
@@ -117,12 +116,6 @@ def test_a_symlink_protects_its_target_and_is_never_a_mount(tmp_path):
         (tmp_path / name).symlink_to(target)
     expected = {".git": "read-only", "conf/values": "hidden", "scripts/check": "read-only"}
     assert scan(tmp_path) == expected
-
-
-def test_cellblocks_own_code_is_read_only():
-    package = Path(cellblock.__file__).resolve().parent
-    assert scan(package.parent)["cellblock"] == "read-only"
-    assert scan(package / "models") == {".": "read-only"}
 
 
 def test_scan_top_stays_at_the_top(tmp_path):

@@ -11,6 +11,8 @@ MAX_FILE_BYTES = 1 << 30
 MAX_LISTED = 2000
 
 FileKind = Literal["file", "folder", "symlink", "other"]
+ChangeKind = Literal["created", "modified", "deleted"]
+EntrySource = Literal["call", "put", "notebook", "apply", "undo"]
 
 
 class FileRef(Request):
@@ -25,6 +27,12 @@ class FileInfo(Response):
     modified: datetime
     read_only: bool = Field(description="Whether `read_only` or `hide` covers it.")
     hidden: bool
+
+
+class Change(Response):
+    path: str = Field(description="Relative to the workspace.")
+    kind: ChangeKind
+    held: bool = Field(False, description="Whether it waits for the owner to apply it.")
 
 
 class FileList(Response):

@@ -17,6 +17,10 @@ class SettingKeywords(TypedDict, total=False):
 
     read_only: Sequence[str]
     hide: Sequence[str]
+    review: Sequence[str]
+    direct: Sequence[str]
+    max_history_bytes: int | str
+    history_days: float
 
     backend: Literal["docker", "external", "local"]
     gateway_url: str | None

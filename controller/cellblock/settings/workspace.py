@@ -3,12 +3,16 @@
 from pathlib import Path
 from typing import Annotated
 
-from pydantic import Field
+from pydantic import Field, PositiveFloat
 
-from cellblock.settings.values import Folder, Group, Listed
+from cellblock.settings.values import Folder, Group, Listed, Size
 
 
 class WorkspaceSettings(Group):
     workspace: Folder = Field(Path(), validate_default=True)
     read_only: Annotated[list[str], Listed] = []
     hide: Annotated[list[str], Listed] = []
+    review: Annotated[list[str], Listed] = []
+    direct: Annotated[list[str], Listed] = []
+    max_history_bytes: Size = Field(5 << 30, ge=1 << 20)
+    history_days: PositiveFloat = 30

@@ -9,22 +9,45 @@ from pathlib import Path
 from cellblock.errors import InvalidSetting
 from cellblock.workspace.opener import Parts, within
 
+MAX_ALTERNATIVES = 1000
+
 
 def fold(name: str) -> str:
     """On macOS `.GIT` opens `.git`, and an accent has two spellings, so no rule may tell."""
-    return name.lower() if name.isascii() else unicodedata.normalize("NFC", name.casefold())
+    return name.lower() if name.isascii() else _fold_unicode(name)
+
+
+def _fold_unicode(name: str) -> str:
+    # HFS+ also skips these joiners and marks of direction when it compares names.
+    visible = re.sub("[\u200c-\u200f\u202a-\u202e\u206a-\u206f\ufeff]", "", name)
+    return unicodedata.normalize("NFC", unicodedata.normalize("NFD", visible).casefold())
+
+
+def folded(parts: Parts) -> Parts:
+    return tuple(map(fold, parts))
 
 
 class Globs:
+    """The last glob that matches a path decides, and `!` before a glob means "not this"."""
+
     def __init__(self, root: Path, globs: Iterable[str]) -> None:
-        self._rules = [_parse(root, glob) for glob in globs][::-1]
+        self._rules = [_parse(root, each) for glob in globs for each in _expand(glob)][::-1]
         self._names = {pattern[-1] for pattern, _ in self._rules if pattern}
-        wild = "|".join(map(fnmatch.translate, filter(_is_wild, self._names)))
-        self._wild = re.compile(wild or "(?!)").match
+        fixed_parts = [re.split(r"[*?\[].*[*?\]]|[*?\[]", name) for name in self._names]
+        wild = [parts for parts in fixed_parts if len(parts) > 1]
+        self._starts = tuple({parts[0] for parts in wild if parts[0]})
+        self._ends = tuple({parts[-1] for parts in wild if not parts[0] and parts[-1]})
+        others = [name for name in self._names if name[0] in "*?[" and name[-1] in "*?[]"]
+        self._others = re.compile("|".join(map(fnmatch.translate, others)) or "(?!)").match
 
     def may_match(self, name: str) -> bool:
         """A quick test of a path's last name, which rules out nearly every file in a tree."""
-        return name in self._names or self._wild(name) is not None
+        return (
+            name in self._names
+            or name.startswith(self._starts)
+            or name.endswith(self._ends)
+            or self._others(name) is not None
+        )
 
     def decide(self, parts: Parts) -> bool | None:
         """What the last glob that matches these folded names says, or None if none does."""
@@ -33,18 +56,42 @@ class Globs:
         return next((holds for pattern, holds in self._rules if _matches(pattern, parts)), None)
 
 
+def _expand(glob: str) -> list[str]:
+    """`*.{yml,yaml}` is two globs. Braces with no comma are part of a name, as in a shell."""
+    expanded, pending = [], [glob]
+    while pending:
+        text = pending.pop()
+        choice = re.search(r"\{([^{}]*,[^{}]*)\}", text)
+        if choice is None:
+            expanded.append(text)
+        else:
+            before, after = text[: choice.start()], text[choice.end() :]
+            pending += [before + each.strip() + after for each in choice[1].split(",")]
+        if len(expanded) + len(pending) > MAX_ALTERNATIVES:
+            raise _bad(glob, f"has more than {MAX_ALTERNATIVES} alternatives")
+    return expanded
+
+
 def _parse(root: Path, glob: str) -> tuple[Parts, bool]:
-    text = glob.removeprefix("!")
+    is_lifted = glob.strip().startswith("!")
+    text = glob.strip().removeprefix("!").strip()
+    if "\\" in text:
+        raise _bad(glob, "has a backslash. Put / between folders, and write a literal * as [*]")
+    if text.count("{") != text.count("}"):
+        raise _bad(glob, "has a brace with no partner")
     anchored = "/" in text.rstrip("/") or text in (".", "./", "/")
     inside = within(root, text)
     names = fold(text if inside is None else inside).split("/")
     if not text or ".." in names or text.startswith("~/"):
-        raise InvalidSetting(
-            f"Bad setting: the glob {glob!r} should name something inside the workspace, "
-            "such as data, *.csv or config/keys."
+        raise _bad(
+            glob, "should name something inside the workspace, such as data, *.csv or config/keys"
         )
     pattern = tuple(name for name in names if name not in ("", "."))
-    return pattern if anchored else ("**", *pattern), text == glob
+    return pattern if anchored else ("**", *pattern), not is_lifted
+
+
+def _bad(glob: str, fault: str) -> InvalidSetting:
+    return InvalidSetting(f"Bad setting: the glob {glob!r} {fault}.")
 
 
 def _is_wild(name: str) -> bool:

@@ -6,6 +6,7 @@ a symlink. Whatever is swapped meanwhile, a descriptor refers to something that 
 
 import errno
 import os
+import re
 import stat
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -128,6 +129,12 @@ def within(root: Path, path: str) -> str | None:
         if f"{path}/".startswith(f"{prefix}/"):
             return path[len(prefix) + 1 :]
     return None
+
+
+def shown(parts: Parts) -> str:
+    """A path for people, on one line. What is not UTF-8, or not printable, is escaped."""
+    text = os.fsencode("/".join(parts) or ".").decode(errors="backslashreplace")
+    return re.sub(r"[\x00-\x1f\x7f-\x9f]", lambda found: f"\\x{ord(found[0]):02x}", text)
 
 
 def open_folder(parent: int, name: str) -> int:

@@ -9,7 +9,8 @@ from pathlib import Path, PurePosixPath
 from typing import NamedTuple
 
 from cellblock.errors import CellblockError, InvalidSetting, TooLarge
-from cellblock.workspace import defaults
+from cellblock.workspace import mount_defaults as defaults
+from cellblock.workspace.defaults import own_install
 from cellblock.workspace.globs import Globs, fold
 from cellblock.workspace.opener import MAX_DEPTH, Parts, Place, explained, locate, open_folder
 
@@ -33,9 +34,7 @@ class Protections:
     def __init__(self, root: Path, read_only: Iterable[str] = (), hide: Iterable[str] = ()) -> None:
         read_only, hide = list(read_only), list(hide)
         self.root = root
-        self._read_only = Globs(
-            root, [*defaults.READ_ONLY, *defaults.own_install(root), *read_only]
-        )
+        self._read_only = Globs(root, [*defaults.READ_ONLY, *own_install(root), *read_only])
         self._hide = Globs(root, [*defaults.HIDE, *hide])
         if self._hide.decide(()):
             raise InvalidSetting(

@@ -1,5 +1,6 @@
 """The folder that the sandbox sees, as the host reads and writes it."""
 
+import hashlib
 import io
 import os
 import stat
@@ -13,6 +14,9 @@ from typing import BinaryIO
 from cellblock.errors import InvalidRequest, InvalidSetting, NotFound, Refused
 from cellblock.models.files import MAX_FILE_BYTES, MAX_LISTED, FileInfo, FileKind, FileList, FileRef
 from cellblock.settings import Settings
+from cellblock.workspace.held import Held
+from cellblock.workspace.history import History
+from cellblock.workspace.host_rules import HostRules
 from cellblock.workspace.opener import (
     Parts,
     Place,
@@ -32,7 +36,36 @@ class Workspace:
     def __init__(self, settings: Settings) -> None:
         self.root = settings.workspace
         self._settings = settings
-        _check_root(self.root, settings.home)
+        if not os.path.isdir(self.root):
+            fault = "is not a folder" if os.path.lexists(self.root) else "does not exist"
+            raise InvalidSetting(
+                f"The workspace {self.root} {fault}. Set workspace to a project's folder."
+            )
+        check_root(self.root, settings.home, Path(os.path.expanduser("~")).resolve())
+        digest = hashlib.sha256(os.fsencode(self.root)).hexdigest()[:16]
+        # What cellblock keeps about this workspace. Nothing makes it until it is needed.
+        self.state_folder = settings.home / "workspaces" / digest
+
+    @cached_property
+    def rules(self) -> HostRules:
+        settings = self._settings
+        return HostRules(
+            self.root,
+            self.state_folder / "git-checked",
+            hide=settings.hide,
+            read_only=settings.read_only,
+            review=settings.review,
+            direct=settings.direct,
+        )
+
+    @cached_property
+    def history(self) -> History:
+        settings, folder = self._settings, self.state_folder / "history"
+        return History(self.root, folder, settings.max_history_bytes, settings.history_days)
+
+    @cached_property
+    def held(self) -> Held:
+        return Held(self.history)
 
     @cached_property
     def protections(self) -> Protections:
@@ -142,13 +175,11 @@ def _shown(parts: Parts) -> str:
     return os.fsencode("/".join(parts) or ".").decode(errors="replace")
 
 
-def _check_root(root: Path, cellblock_home: Path) -> None:
-    if not os.path.isdir(root):
-        fault = "is not a folder" if os.path.lexists(root) else "does not exist"
-        raise InvalidSetting(f"The workspace {root} {fault}. Set workspace to a project's folder.")
+def check_root(root: Path, cellblock_home: Path, user_home: Path) -> None:
+    """Refuse a workspace that is too wide to be safe. The paths need not exist here."""
     if root == root.parent:
         fault = "is the whole file system"
-    elif _holds(root, Path(os.path.expanduser("~")).resolve()):
+    elif _holds(root, user_home):
         fault = "is your home folder, or holds it"
     elif _holds(root, cellblock_home):
         fault = f"holds cellblock's settings and tokens (CELLBLOCK_HOME is {cellblock_home})"
@@ -162,4 +193,6 @@ def _check_root(root: Path, cellblock_home: Path) -> None:
 def _holds(outer: Path, inner: Path) -> bool:
     # Compared as files, since on macOS one folder has many spellings.
     above = filter(os.path.exists, (inner, *inner.parents))
-    return os.path.exists(outer) and any(map(outer.samefile, above))
+    return inner.is_relative_to(outer) or (
+        os.path.exists(outer) and any(map(outer.samefile, above))
+    )

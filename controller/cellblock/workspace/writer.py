@@ -50,7 +50,7 @@ def replacing(place: Place, limit: int) -> Iterator[BinaryIO]:
     try:
         with explained(place.asked):
             if old:
-                _take_owner(draft.fileno(), old)
+                take_owner(draft.fileno(), old)
                 os.fchmod(draft.fileno(), old.st_mode & 0o777)
             else:
                 _give_to_workspace_owner(draft.fileno(), place)
@@ -80,10 +80,10 @@ def _make_parents(place: Place) -> None:
 
 def _give_to_workspace_owner(descriptor: int, place: Place) -> None:
     if os.geteuid() == 0:
-        _take_owner(descriptor, os.fstat(place.folders[0]))
+        take_owner(descriptor, os.fstat(place.folders[0]))
 
 
-def _take_owner(descriptor: int, model: os.stat_result) -> None:
+def take_owner(descriptor: int, model: os.stat_result) -> None:
     mine = os.fstat(descriptor)
     if mine.st_uid != model.st_uid:
         os.fchown(descriptor, model.st_uid, -1)
