@@ -135,7 +135,7 @@ async def footprint(ours: CellblockHttp) -> dict[str, int]:
         "controller descriptors": controller.num_fds(),
         "container descriptors": sum(process.num_fds() for process in inside),
         "container processes": len(inside),
-        "temporary files": len(os.listdir(f"/proc/{init.pid}/root/tmp")),
+        "temporary files": len(os.listdir(f"/proc/{init.pid}/root/private")),
         "disk, without the store and the audit log": sum(sizes.values()) - stored - logged,
     }
 

@@ -131,7 +131,7 @@ def test_a_fork_outlives_its_origin(box):
 
 @pytest.mark.parametrize("kind", ["restored", "forked"])
 def test_a_copy_is_a_full_kernel_and_is_contained(box, kind):
-    stranger = box.session().run("import os; os.getpid(), os.environ['HOME']").value
+    stranger = box.session().run("import os; os.getpid(), os.environ['TMPDIR']").value
     box.run("import asyncio, os, matplotlib.pyplot as plt; await asyncio.sleep(0); x = 1")
     box.checkpoint("first")
     box.restore("first")
@@ -149,7 +149,7 @@ def test_a_copy_is_a_full_kernel_and_is_contained(box, kind):
     assert "CapEff:\t0000000000000000" in copy.bash("cat /proc/$PPID/status").text
     if box.gateway_status().landlock >= 6:
         assert copy.run(f"os.kill({stranger}[0], 0)").error.name == "PermissionError"
-        assert copy.run(f"os.listdir({stranger}[1])").error.name == "PermissionError"
+        assert copy.run(f"os.mkdir({stranger}[1] + '/new')").error.name == "PermissionError"
     copy.close()
 
 

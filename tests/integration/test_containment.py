@@ -40,6 +40,7 @@ def test_the_container_runs_under_the_stated_policy(box, shared):
     [
         "socket.socket(socket.AF_UNIX).connect('/run/cellblock/door/gateway.sock')",
         "open('/run/cellblock/door/token.sha256')",
+        "os.listdir('/private/gateway')",
         "os.kill(gateway, 0)",
         "open(f'/proc/{gateway}/environ')",
         "open(f'/proc/{gateway}/mem')",
@@ -64,7 +65,7 @@ def test_a_session_cannot_signal_inspect_or_read_another(landlocked):
     facts = other.run("""
 import os, socket
 listener = socket.socket(socket.AF_UNIX); listener.bind(f"\\0{os.getpid()}"); listener.listen()
-files = [os.environ[name] + "/file" for name in ("HOME", "TMPDIR", "ARTIFACTS")]
+files = [os.environ[name] + "/file" for name in ("TMPDIR", "ARTIFACTS")]
 for file in files: open(file, "w").close()
 os.getpid(), files
 """).value
@@ -78,9 +79,11 @@ os.getpid(), files
         "open(f'/proc/{pid}/mem')",
         "os.readlink(f'/proc/{pid}/fd/1')",
         "socket.socket(socket.AF_UNIX).connect(f'\\0{pid}')",
-        *(f"open(files[{index}], {mode!r})" for index in range(3) for mode in "rw"),
-        *(f"os.listdir({folder!r})" for folder in ("/", "/tmp", "/outbox", "/dev/shm")),
-        "open('/tmp/x', 'w')",
+        *(f"open(files[{index}], {mode!r})" for index in range(2) for mode in "rw"),
+        *(f"os.listdir({folder!r})" for folder in ("/private", "/dev/shm")),
+        "open('/private/x', 'w')",
+        "os.rename('/private/gateway', '/private/mine')",
+        "open('/private/forkserver/x', 'w')",
     ):
         assert error_of(landlocked, attempt) == "PermissionError", attempt
 
@@ -104,11 +107,9 @@ listener.getsockname(), files, hash("a")
 
 
 def test_a_fork_shares_its_origins_folders_and_cannot_signal_it(landlocked):
-    landlocked.run("import os; origin, home = os.getpid(), os.environ['HOME']")
+    landlocked.run("import os; origin, own = os.getpid(), os.environ['TMPDIR']")
     with landlocked.fork("contained-fork") as fork:
-        assert (
-            fork.run("os.environ['HOME'] == home and os.listdir(home) is not None").value == "True"
-        )
+        assert fork.run("assert os.environ['TMPDIR'] == own; os.mkdir(own + '/new')").ok
         assert error_of(fork, "os.kill(origin, 0)") == "PermissionError"
         assert error_of(landlocked, f"os.kill({fork.run('os.getpid()').value}, 0)") is None
 
@@ -118,12 +119,12 @@ def test_a_closed_session_leaves_no_process_and_no_folder(box):
         session.bash("""
             setsid sleep 7001 >/dev/null 2>&1 &
             (env -i nohup setsid sh -c 'trap "" TERM HUP; sleep 7002 & wait' >/dev/null 2>&1 &)
-            mkdir -p ~/a/b && chmod 0 ~/a/b ~/a
+            cd $TMPDIR && mkdir -p a/b && chmod 0 a/b a
         """)
-        home = session.bash("echo $HOME").stdout.strip()
+        own = session.bash("echo $TMPDIR").stdout.strip()
         eventually(lambda: box.bash("pgrep -cf '^sleep 700[12]'").stdout == "2\n")
     eventually(lambda: box.bash("pgrep -cf 'sleep 700[12]'").stdout == "0\n")
-    eventually(lambda: "No such file" in box.bash(f"stat {home}").text)
+    eventually(lambda: "No such file" in box.bash(f"stat {own}").text)
 
 
 def test_only_the_variables_in_pass_env_come_through(shared, monkeypatch):

@@ -118,7 +118,8 @@ def test_a_container_without_the_policy_fails_each_check_of_it(examined, weaken,
     assert set(failed.pop("mounts").split("; ")) == {"/store is mounted", "/data/sets is writable"}
     assert failed == {
         "network": "the interface eth0 is up",
-        "filesystem": "the root is writable; /tmp is not a tmpfs with a size limit",
+        "filesystem": "the root is writable; /tmp is not a tmpfs with a size limit; "
+        "/home/user is not a tmpfs with a size limit; /private is not a tmpfs with a size limit",
         "privileges": "the container has capabilities that it does not need; "
         "the engine applies no seccomp filter",
         "limits": "memory has no limit; processes have no limit; CPU time has no limit",

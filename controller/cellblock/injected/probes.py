@@ -49,8 +49,10 @@ def proxy(unlisted: str) -> Iterator[str]:
 def filesystem() -> Iterator[str]:
     if not _is_read_only("/"):
         yield "the root is writable"
-    if not re.search(r" /tmp tmpfs \S*size=", Path("/proc/mounts").read_text(errors="replace")):
-        yield "/tmp is not a tmpfs with a size limit"
+    mounted = Path("/proc/mounts").read_text(errors="replace")
+    for folder in ("/tmp", "/home/user", "/private"):
+        if not re.search(rf" {folder} tmpfs \S*size=", mounted):
+            yield f"{folder} is not a tmpfs with a size limit"
 
 
 def mounts() -> Iterator[str]:
@@ -89,10 +91,10 @@ def limits() -> Iterator[str]:
 
 
 def gateway() -> Iterator[str]:
-    for folder in ("/run/cellblock", "/tmp/gateway"):
+    for folder in ("/run/cellblock", "/private/gateway"):
         if os.access(folder, os.X_OK):
             yield f"code can enter {folder}, a folder of the gateway's"
-    if os.stat("/tmp/gateway").st_uid == os.getuid():
+    if os.stat("/private/gateway").st_uid == os.getuid():
         yield "code runs as the gateway's user"
 
 

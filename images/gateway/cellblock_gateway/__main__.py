@@ -9,11 +9,14 @@ import time
 import traceback
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
+from itertools import pairwise
 from types import ModuleType
 
 from cellblock_gateway.system import linux, ownership
 
 GATEWAY_UID = 60999
+GATEWAY_HOME = "/private/gateway"
 PROXY_PORT = 3128
 TETHER_SECONDS = 30
 
@@ -23,16 +26,28 @@ def run_gateway(link: socket.socket) -> None:
     # and starts sooner with a blank in their place.
     blank = sys.modules["nbformat"] = sys.modules["jupyter_server.serverapp"] = ModuleType("blank")
     vars(blank)["random_ports"] = None
+    os.mkdir(GATEWAY_HOME, 0o700)
+    os.environ.update(HOME=GATEWAY_HOME, TMPDIR=GATEWAY_HOME)  # Code can write in /tmp.
 
     from cellblock_gateway.server.app import main
 
     main(link)
 
 
-def run_fork_server(link: socket.socket) -> None:
+def run_fork_server(shared_memory: int, link: socket.socket) -> None:
     from cellblock_gateway.forkserver.server import main
 
-    main(link)
+    main(link, shared_memory)
+
+
+def hide_shared_memory() -> int:
+    """Its names are random, so unlisted they are out of other sessions' reach.
+
+    Returns a descriptor that is then the only way to list the folder.
+    """
+    listing = os.open("/dev/shm", os.O_RDONLY | os.O_DIRECTORY)
+    os.chmod(listing, 0o1333)
+    return listing
 
 
 def run_relay(unused: socket.socket) -> None:
@@ -57,12 +72,15 @@ def hold_tether(path: str) -> None:
     tether.detach()
 
 
-def start(run: Callable[[socket.socket], None], link: socket.socket, uid: int, gid: int) -> int:
+def start(
+    run: Callable[[socket.socket], None], link: socket.socket, uid: int, gid: int, *keep: int
+) -> int:
+    """The child inherits no descriptor but the standard ones, `link` and `keep`."""
     if pid := os.fork():
         return pid
     try:
-        os.closerange(3, link.fileno())
-        os.closerange(link.fileno() + 1, 1024)
+        for below, above in pairwise([2, *sorted([link.fileno(), *keep]), 1024]):
+            os.closerange(below + 1, above)
         os.setgroups([])
         os.setgid(gid)
         os.setuid(uid)
@@ -90,8 +108,9 @@ def main() -> int:
         os.environ |= variables | {name.upper(): value for name, value in variables.items()}
     if path := os.environ.get("CELLBLOCK_TETHER"):
         hold_tether(path)
+    listing = hide_shared_memory()
     names |= {
-        start(run_fork_server, server_end, uid, gid): "fork server",
+        start(partial(run_fork_server, listing), server_end, uid, gid, listing): "fork server",
         start(run_gateway, gateway_end, GATEWAY_UID, GATEWAY_UID): "gateway",
     }
     signal.signal(signal.SIGTERM, lambda *_: os._exit(0))

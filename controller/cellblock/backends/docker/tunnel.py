@@ -14,7 +14,7 @@ from cellblock.backends.spec import GATEWAY_UID
 from cellblock.errors import InvalidSetting
 from cellblock.settings import Settings
 
-SOCKET_INSIDE = "/tmp/gateway/gateway.sock"  # In the gateway's home, which is 0700.
+SOCKET_INSIDE = "/private/gateway/gateway.sock"  # In the gateway's home, which is 0700.
 
 
 def is_needed(settings: Settings, engine_info: dict[str, Any]) -> bool:

@@ -33,7 +33,7 @@ PROBES = resources.files("cellblock.injected") / "probes.py"
 GUARANTEES = {
     "network": ("There is no interface but loopback.", POLICY),
     "proxy": ("A host outside allow_hosts is refused.", f"See that the proxy runs. {RESTART}"),
-    "filesystem": ("The root is read-only, and /tmp has a size limit.", POLICY),
+    "filesystem": ("The root is read-only, and the temporary folders have size limits.", POLICY),
     "mounts": ("Nothing unexpected is mounted, such as the artifact store.", POLICY),
     "privileges": ("Code has no capabilities, cannot gain any, and is under seccomp.", POLICY),
     "limits": (

@@ -4,32 +4,32 @@ import gc
 import importlib
 import io
 import os
-import shutil
 import sys
 import traceback
 from collections import deque
 from collections.abc import Callable
 from functools import partial
 
+from cellblock_gateway.forkserver import folders
 from cellblock_gateway.kernel import forksafety
 from cellblock_gateway.system import cgroup
 
-HOME = "/tmp/forkserver"
+HOME = "/private/forkserver"  # Not that of sessions, or one could change what is preloaded.
 
 
 def prepare_environment() -> None:
     """This is what every kernel starts from, so it has nothing of the container's own set-up."""
     for name in [name for name in os.environ if name.startswith("CELLBLOCK_")]:
         del os.environ[name]
-    shutil.copytree("/opt/cellblock/matplotlib", f"{HOME}/.cache/matplotlib")
+    folders.furnish_home(HOME)
+    folders.furnish_home(folders.HOME)
     os.environ.update(
         HOME=HOME,
-        USER="sandbox",
+        USER="user",
         SHELL="/bin/bash",
         PATH=f"/packages/bin:{os.environ['PATH']}",
-        PYTHONUSERBASE="/packages",
+        PYTHONUSERBASE="/packages",  # pip turns to it, since the system's packages are read-only.
         PYTHONUTF8="1",
-        PIP_USER="1",
         MPLBACKEND="module://matplotlib_inline.backend_inline",
         # OpenBLAS ends its threads before a fork and starts them again when it next needs them.
         OPENBLAS_NUM_THREADS=str(cgroup.cpus()),

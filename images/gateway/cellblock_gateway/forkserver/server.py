@@ -15,6 +15,7 @@ import orjson
 
 from cellblock_gateway.channel import Channel
 from cellblock_gateway.forkserver import folders, preload
+from cellblock_gateway.forkserver.shared_memory import SharedMemory
 from cellblock_gateway.forkserver.watchdog import Watchdog
 from cellblock_gateway.kernel import forksafety
 from cellblock_gateway.system import linux, process_tags
@@ -31,7 +32,10 @@ class Watched(NamedTuple):
 
 
 class ForkServer:
-    def __init__(self, link: socket.socket, preloader: preload.Preloader) -> None:
+    def __init__(
+        self, link: socket.socket, preloader: preload.Preloader, shared_memory: SharedMemory
+    ) -> None:
+        self._shared_memory = shared_memory
         self._gateway = Channel(link)
         self._preloader = preloader
         self._watchdog = Watchdog()
@@ -111,6 +115,7 @@ class ForkServer:
     def _clean(self, request: int, family: str) -> None:
         self._gateway.tell(request=request, answer=None)
         folders.remove(family)
+        self._shared_memory.free_abandoned()
 
     def _sweep(self, tag: int, cause: str) -> None:
         """Kill every process whose tag is not live. They are stopped first, so that none forks."""
@@ -153,6 +158,7 @@ class ForkServer:
         self._gateway.tell(request=request, answer=cause or _describe(code))
 
     def _patrol(self) -> None:
+        self._shared_memory.patrol()
         copies = {pid: watched.tag for pid, watched in self._watched.items() if watched.is_rescue}
         for tag, cause in self._watchdog.victims(copies):
             self._sweep(tag, cause)
@@ -171,7 +177,7 @@ def _describe(code: int) -> str:
     return f"it was ended by signal {name} ({signal.strsignal(-code)})"
 
 
-def main(link: socket.socket) -> None:
+def main(link: socket.socket, shared_memory: int) -> None:
     modules = os.environ.get("CELLBLOCK_PRELOAD", "").replace(",", " ").split()
     preload.prepare_environment()
     folders.remove_leftovers()
@@ -180,8 +186,9 @@ def main(link: socket.socket) -> None:
 
     process = KernelProcess()
     preloader = preload.Preloader(modules)
-    request, descriptors = ForkServer(link, preloader).serve()
+    request, descriptors = ForkServer(link, preloader, SharedMemory(shared_memory)).serve()
 
+    os.close(shared_memory)
     gc.enable()
     process.preloaded = preloader.packages
     process_tags.assign(request["tag"])

@@ -16,7 +16,8 @@ import orjson
 from traitlets.config import Config
 
 from cellblock_gateway.channel import Channel
-from cellblock_gateway.kernel import copies, libraries, streams
+from cellblock_gateway.forkserver import shared_memory
+from cellblock_gateway.kernel import copies, libraries, locales, streams
 from cellblock_gateway.kernel.kernel import IDLE_OOM_SCORE, Kernel
 from cellblock_gateway.kernel.loop import Loop
 from cellblock_gateway.kernel.messenger import Messenger
@@ -122,6 +123,8 @@ class KernelProcess:
     def _leave_if_stale(self, changed_variables: list[str]) -> bool:
         """Called as a session starts. If what is preloaded would differ from what this session
         would load for itself, a new interpreter takes over once the request is answered."""
+        shared_memory.mark_session()
+        locales.adopt(changed_variables)
         if PACKAGES not in sys.path:
             # As in Jupyter, "" finds modules in whichever folder a cell has moved to.
             first_site = sys.path.index(site.getsitepackages()[0])

@@ -17,6 +17,7 @@ class Pipe:
         self.name = name
         self.descriptor, self.write_end = os.pipe()
         os.set_blocking(self.descriptor, False)
+        os.chmod(self.write_end, 0o622)  # Code, which is another user, opens it as /dev/stdout.
         with suppress(PermissionError):  # Past the user's quota, the usual 64 KiB will do.
             fcntl.fcntl(self.descriptor, fcntl.F_SETPIPE_SZ, PIPE_SIZE >> 3 * (name == "stderr"))
         self.at_marker = self.at_end = self.saw_a_start = False
