@@ -17,9 +17,10 @@ from waiting import eventually
 
 TOKEN = "token-of-the-tests"
 SERVE = """
-from cellblock.frontends.http import events, serve, server
+from cellblock.frontends.http import connection, events, serve, server
 from cellblock.settings import Settings
 events.KEEP_ALIVE_SECONDS, server.FINISH_SECONDS = 0.3, 2
+connection.STRANGER_SECONDS = 3
 serve(Settings.load(), "127.0.0.1", 0)
 """
 

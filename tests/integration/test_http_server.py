@@ -1,11 +1,15 @@
 """The HTTP server, as a client that is not our SDK meets it."""
 
 import json
+import re
+import resource
 import signal
 import socket
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, suppress
+from pathlib import Path
 from urllib.parse import urlsplit
 
 import httpx
@@ -97,7 +101,7 @@ def test_host_and_origin_are_checked(server, header, value, status):
     [
         ("POST /v1/execute", b"{", 400, "not valid JSON"),
         ("POST /v1/execute", b"\xff", 400, "not valid JSON"),
-        ("POST /v1/execute", b"[" * 100_000, 400, "not valid JSON"),
+        ("POST /v1/execute", b"[" * 10_000, 400, "not valid JSON"),
         ("POST /v1/execute", b"[]", 400, "JSON object"),
         ("POST /v1/execute", b"", 400, "cells: Field required"),
         ("POST /v1/execute", call("1", timout=1), 400, "timout"),
@@ -140,6 +144,46 @@ def test_oversized_requests_are_refused(server):
     with socket.create_connection(("127.0.0.1", urlsplit(server.url).port), timeout=30) as client:
         client.sendall(b"GET / HTTP/1.1\r\nLong: ".ljust((128 << 10) + 1, b"a"))
         assert b'"message":"The request\'s head is over' in client.recv(4096)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+@pytest.mark.parametrize("path", ["/v1/execute", "/mcp"])
+def test_a_body_of_countless_values_is_refused_in_flat_memory(server, path):
+    def peak():
+        status = Path(f"/proc/{server.process.pid}/status").read_text()
+        return int(re.search(r"VmHWM:\s*(\d+)", status)[1]) << 10
+
+    keys = b"{%b}" % b",".join(b'"k%d":0' % n for n in range(1_100_000))
+    Path(f"/proc/{server.process.pid}/clear_refs").write_text("5")  # The peak starts again.
+    before = peak()
+    for body in keys, b"[%b[]]" % (b"[]," * 4_000_000):
+        assert refusal(server.http.post(path, content=body)) == (413, "too_large")
+    assert server.http.post(path, content=b'"' + b'\\"' * 6_000_000).status_code in (400, 406)
+    assert peak() - before < 10 * len(keys)
+
+
+def test_the_largest_real_request_is_not_taken_for_one_of_countless_values(server):
+    cells = [{"code": 'f(["a", "b"], {1: 2})' * 10, "title": "t"}] * 1000
+    body = {"cells": cells, "env": {f"V{n}": "x" for n in range(256)}, "cwd": "nowhere"}
+    assert refusal(server.http.post("/v1/execute", json=body)) == (404, "not_found")
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs prlimit")
+def test_silent_connections_are_closed_and_shut_nobody_out(place):
+    with serving(place | {"skip_check": 1}) as server, ExitStack() as held:
+        resource.prlimit(server.process.pid, resource.RLIMIT_NOFILE, (256, 256))
+        known = held.enter_context(connect(server, "GET /v1/artifacts"))
+        answers = held.enter_context(known.makefile("rb"))
+        assert b"200" in answers.readline()
+        address = known.getpeername()
+        silent = [held.enter_context(socket.create_connection(address, 30)) for _ in range(400)]
+        silent[-1].sendall(b"GET /healthz HTTP/1.1\r\nSlow: ")
+        assert server.http.get("/healthz").status_code == 200
+        for client in silent:
+            with suppress(ConnectionResetError):
+                assert client.recv(1) == b""
+        known.sendall(b"GET /healthz HTTP/1.1\r\nConnection: close\r\n\r\n")
+        assert b'{"text":"ok"}' in answers.read()
 
 
 def test_a_broken_upload_leaves_the_file_as_it_was(server):

@@ -26,7 +26,7 @@ def test_help_loads_no_heavy_library():
     words = [sys.executable, "-X", "importtime", "-m", "cellblock", "--help"]
     done = subprocess.run(words, capture_output=True, text=True, check=True)
     loaded = {line.split("|")[-1].strip().split(".")[0] for line in done.stderr.splitlines()}
-    heavy = {"pydantic", "httpx", "websockets", "docker", "fastapi", "mcp", "prompt_toolkit"}
+    heavy = {"pydantic", "httpx", "websockets", "docker", "starlette", "mcp", "prompt_toolkit"}
     assert "typer" in loaded
     assert not loaded & {*heavy, "rich", "asyncio"}
     assert "notebook" in done.stdout

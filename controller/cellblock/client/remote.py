@@ -7,7 +7,7 @@ import socket
 import ssl
 from collections.abc import AsyncGenerator, AsyncIterable, AsyncIterator
 from contextlib import asynccontextmanager, suppress
-from typing import Any
+from typing import Any, get_args
 from urllib.parse import quote, urlsplit
 
 import httpx
@@ -16,10 +16,11 @@ from pydantic import ValidationError
 from cellblock import audit
 from cellblock.cancellation import to_the_end
 from cellblock.client import token, wire
+from cellblock.client.events import read_events
 from cellblock.errors import CellblockError, GatewayError, InvalidRequest, Unauthorized
 from cellblock.models.artifacts import ArtifactRef
-from cellblock.models.base import Request
-from cellblock.models.calls import CellState, Chunk, Display, Progress
+from cellblock.models.base import Request, Response
+from cellblock.models.calls import Progress
 from cellblock.models.files import MAX_FILE_BYTES, FileInfo, FileRef
 from cellblock.models.operations import Answer, Asked, Operation
 from cellblock.settings import Settings
@@ -27,7 +28,14 @@ from cellblock.workspace.writer import check_size
 
 CONNECT_SECONDS = 10
 CANCEL_SECONDS = 15
-PROGRESS: dict[bytes, type[Progress]] = {b"chunk": Chunk, b"display": Display, b"cell": CellState}
+
+
+def _kind_of(model: type[Response]) -> str:
+    """The name of the event that carries this model."""
+    return str(model.model_fields["kind"].default)
+
+
+PROGRESS: dict[str, type[Progress]] = {_kind_of(model): model for model in get_args(Progress)}
 
 
 class Remote:
@@ -54,20 +62,14 @@ class Remote:
     ) -> AsyncGenerator[Progress | Answer, None]:
         answer = None
         async with self._exchange(operation, request, {"accept": wire.EVENTS}) as response:
-            unfinished = bytearray()
-            async for block in response.aiter_raw():
-                unfinished += block
-                if b"\n" not in block:
-                    continue
-                *events, unfinished = unfinished.split(b"\n\n")
-                for event in (bytes(event) for event in events if not event.startswith(b":")):
-                    kind, _, data = event.removeprefix(b"event: ").partition(b"\ndata: ")
-                    if kind == b"error":
-                        raise wire.Failure.model_validate_json(data).as_error()
-                    if kind in PROGRESS:
-                        yield PROGRESS[kind].model_validate(json.loads(data))
-                    else:
-                        answer = operation.response.model_validate(json.loads(data))
+            async for kind, data in read_events(response.aiter_raw()):
+                if kind == "error":
+                    raise wire.Failure.model_validate_json(data).as_error()
+                if kind in PROGRESS:
+                    yield PROGRESS[kind].model_validate(json.loads(data))
+                elif kind == _kind_of(operation.response):
+                    answer = operation.response.model_validate(json.loads(data))
+                # Any other kind is from a newer server.
             if answer is None:
                 raise httpx.ReadError("the events ended early")
         yield answer

@@ -21,6 +21,8 @@ class Bytes(Response):
 
 
 class RequestRef(Request):
+    """Names an HTTP request that is running."""
+
     request: Annotated[str, Field(pattern=REQUEST_ID, description="Its `X-Request-Id`.")]
 
 
@@ -38,6 +40,8 @@ class WrongMethod(InvalidRequest):
 
 
 class Problem(Response):
+    """An error, as JSON has it."""
+
     code: str = Field(description="The kind of error, such as `invalid_request` or `busy`.")
     message: str
     request: str | None = Field(description="The request's id in the audit log.")
@@ -50,10 +54,12 @@ class Failure(Response):
 
     @classmethod
     def of(cls, error: CellblockError, request: str | None) -> "Failure":
+        """The body for an error of the request with that id."""
         message = str(error).encode(errors="replace").decode()  # It may quote a file's name.
         return cls(error=Problem(code=error.code, message=message, request=request))
 
     def as_error(self) -> CellblockError:
+        """The exception that the server raised, found by its code."""
         kinds = [CellblockError]
         for kind in kinds:
             if kind.code == self.error.code:

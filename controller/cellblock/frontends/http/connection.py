@@ -1,17 +1,43 @@
 """One client's connection, for what happens on it outside any request."""
 
+import asyncio
+import resource
+from typing import ClassVar
+
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 from cellblock.client import wire
 from cellblock.errors import InvalidRequest
 
 MAX_HEAD_BYTES = 128 << 10
+STRANGER_SECONDS = 10.0
+MAX_STRANGERS = 1024
+# In a request's scope: the function to call once the request has shown the token.
+ON_AUTHORISED = "cellblock.on_authorised"
 
 
 class Connection(HttpToolsProtocol):
-    """uvicorn puts no limit on a request's head, and answers a broken one in plain text."""
+    """A connection is a stranger until one of its requests has the token.
 
+    Strangers are closed after a while, and the oldest at once when there are too many, so that they
+    cannot use up the descriptors. uvicorn itself would wait for ever for a first request, puts no
+    limit on a request's head, and answers a broken one in plain text.
+    """
+
+    # Oldest first, each with its timer. Descriptors are the process's, so this is too.
+    _strangers: ClassVar[dict["Connection", asyncio.TimerHandle]] = {}
     _head_bytes: int | None = 0
+
+    def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
+        super().connection_made(transport)
+        self._strangers[self] = self.loop.call_later(STRANGER_SECONDS, self._turn_away)
+        descriptors, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
+        if len(self._strangers) > min(MAX_STRANGERS, descriptors // 4):
+            next(iter(self._strangers))._turn_away()
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self._stop_timing()
+        super().connection_lost(exc)
 
     def data_received(self, data: bytes) -> None:
         super().data_received(data)
@@ -23,6 +49,7 @@ class Connection(HttpToolsProtocol):
     def on_message_begin(self) -> None:
         self._head_bytes = 0
         super().on_message_begin()
+        self.scope[ON_AUTHORISED] = self._stop_timing  # type: ignore[literal-required]
 
     def on_headers_complete(self) -> None:
         self._head_bytes = None
@@ -41,3 +68,11 @@ class Connection(HttpToolsProtocol):
             b"content-length: %d\r\nconnection: close\r\n\r\n%b" % (len(body), body)
         )
         self.transport.close()
+
+    def _turn_away(self) -> None:
+        self._stop_timing()
+        self.transport.abort()  # `close` would wait for a client that does not read.
+
+    def _stop_timing(self) -> None:
+        if timer := self._strangers.pop(self, None):
+            timer.cancel()

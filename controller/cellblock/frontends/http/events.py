@@ -9,7 +9,7 @@ from starlette.types import Send
 
 from cellblock import audit
 from cellblock.client import wire
-from cellblock.frontends.http.gate import foreseen
+from cellblock.frontends.http.gate import public_error
 
 KEEP_ALIVE_SECONDS = 10.0
 HEADERS = [
@@ -26,6 +26,7 @@ class EventStream:
         self._send, self.has_begun = send, False
 
     async def relay(self, events: AsyncGenerator[Any, None]) -> None:
+        """Send each event, and then end the response."""
         keeping_alive = asyncio.create_task(self._keep_alive())
         try:
             async with aclosing(events):
@@ -36,7 +37,8 @@ class EventStream:
         await self._write("", is_last=True)
 
     async def fail(self, error: Exception) -> None:
-        failure = wire.Failure.of(foreseen(error), audit.request_id.get())
+        """End a stream that has begun, with an `error` event."""
+        failure = wire.Failure.of(public_error(error), audit.request_id.get())
         await self._write(f"event: error\ndata: {failure.model_dump_json()}\n\n", is_last=True)
 
     async def _keep_alive(self) -> None:

@@ -13,6 +13,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from cellblock import audit
 from cellblock.client import wire
 from cellblock.errors import CellblockError, Refused, TooLarge, Unauthorized
+from cellblock.frontends.http.connection import ON_AUTHORISED
 from cellblock.frontends.http.metrics import Metrics
 
 # Else a client with no token could push the record of what ran out of the rotated log.
@@ -20,6 +21,8 @@ STRANGERS_LOGGED_A_MINUTE = 600
 
 
 class Gate:
+    """Wraps the routes. Only /healthz is served without the token and a known Host and Origin."""
+
     def __init__(
         self, app: ASGIApp, token: str, hosts: list[str], log: audit.AuditLog, metrics: Metrics
     ) -> None:
@@ -50,6 +53,7 @@ class Gate:
             if scope["path"] != "/healthz":
                 self._admit(headers)
                 is_stranger = False
+                scope[ON_AUTHORISED]()
             if f"{scope['method']} {scope['path']}" != wire.PUT_FILE.route:  # It has its own limit.
                 receive = _limited(receive, int(headers.get(b"content-length", 0)))
             await self._app(scope, receive, labelled)
@@ -60,7 +64,7 @@ class Gate:
                 raise  # Half a response has gone. uvicorn drops the connection, which says so.
             if isinstance(error, CellblockError) and not scope.get("reached_controller"):
                 self._note_refusal(scope, error, is_stranger)
-            await _failure(scope, foreseen(error))(scope, receive, labelled)
+            await _failure(scope, public_error(error))(scope, receive, labelled)
         finally:
             self._metrics.count_request(scope.get("operation"), status, time.perf_counter() - began)
 
@@ -103,7 +107,7 @@ class Gate:
         self._unlogged = 0
 
 
-def foreseen(error: Exception) -> CellblockError:
+def public_error(error: Exception) -> CellblockError:
     """The error as a client may see it. A bug's details go to the server's log alone."""
     if isinstance(error, CellblockError):
         return error

@@ -28,6 +28,7 @@ FAILURES = {
 
 
 def document(operations: list[Operation[Any, Any]]) -> Schema:
+    """What /openapi.json gives."""
     answers = [*(each.response for each in operations), *get_args(Progress), wire.Failure]
     models: list[tuple[type[BaseModel], JsonSchemaMode]] = [
         *((each.request, "validation") for each in operations),

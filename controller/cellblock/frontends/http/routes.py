@@ -5,23 +5,24 @@ from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine
 from contextlib import aclosing
 from functools import partial
 from typing import Any
-from urllib.parse import parse_qsl
 
 import orjson
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
-from starlette.types import Receive, Scope, Send
+from starlette.routing import Route, Router
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from cellblock import audit
 from cellblock.cancellation import to_the_end
 from cellblock.client import wire
 from cellblock.controller import Controller
-from cellblock.errors import Conflict, InvalidRequest, NotFound, explain
+from cellblock.errors import Conflict, NotFound
 from cellblock.frontends.http import openapi
 from cellblock.frontends.http.events import EventStream
 from cellblock.frontends.http.metrics import Metrics
+from cellblock.frontends.http.parsing import json_body, parse
 from cellblock.models.base import Done, Nothing
 from cellblock.models.operations import LIST_SESSIONS, OPERATIONS, Operation
 
@@ -43,15 +44,17 @@ class Endpoint:
         await handle(Request(scope, receive), send)
 
 
-async def no_such_route(scope: Scope, _receive: Receive, _send: Send) -> None:
+async def _no_such_route(scope: Scope, _receive: Receive, _send: Send) -> None:
     raise NotFound(f"There is no route {scope['path'][:200]!r}. /openapi.json lists them.")
 
 
 class Routes:
-    def __init__(self, controller: Controller, metrics: Metrics) -> None:
-        self._controller, self._metrics = controller, metrics
+    """Every route of one controller. `router` is their ASGI app, and leaves errors to the gate."""
+
+    def __init__(self, controller: Controller, metrics: Metrics, mcp: ASGIApp) -> None:
+        self._controller, self._metrics, self._mcp = controller, metrics, mcp
         self._running: dict[asyncio.Task[None], str | None] = {}
-        self.endpoints: dict[str, Endpoint] = {}
+        self._endpoints: dict[str, Endpoint] = {}
         # In the order of matching: the hot path, and then /content before the id that would eat it.
         self._handlers: dict[AnyOperation, Callable[..., Awaitable[None]]] = {
             **{operation: self._call for operation in OPERATIONS if operation.streams},
@@ -66,13 +69,17 @@ class Routes:
         self._add("GET /healthz", "health", self._health)
         self._add("GET /metrics", "metrics", self._scrape)
         self._add("GET /openapi.json", "openapi", self._describe)
+        for method in ("GET", "POST", "DELETE"):
+            self._add(f"{method} /mcp", "mcp", self._pass_to_mcp)
+        routes = [Route(path, endpoint) for path, endpoint in self._endpoints.items()]
+        self.router = Router(routes, redirect_slashes=False, default=_no_such_route)
 
     def _add(self, route: str, name: str, handler: Handler) -> None:
         method, path = route.replace("{id}", "{id:path}").split()  # An id may start artifact://.
-        self.endpoints.setdefault(path, Endpoint()).methods[method] = name, handler
+        self._endpoints.setdefault(path, Endpoint()).methods[method] = name, handler
 
     async def _handle(self, operation: AnyOperation, http: Request, send: Send) -> None:
-        request = await _parse(operation, http)
+        request = await parse(operation, http)
         http.scope["reached_controller"] = True  # From here on, it logs its own refusals.
         await self._handlers[operation](operation, request, http, send)
 
@@ -140,6 +147,14 @@ class Routes:
             raise ClientDisconnect if gone in done else Conflict("The request was cancelled.")
         task.result()
 
+    async def _pass_to_mcp(self, http: Request, send: Send) -> None:
+        unread = [{"type": "http.request", "body": await json_body(http)}]
+
+        async def receive() -> Message:
+            return unread.pop() if unread else await http.receive()
+
+        await self._mcp(http.scope, receive, send)
+
     async def _health(self, http: Request, send: Send) -> None:
         await _answer(Done(text="ok"), http, send)
 
@@ -154,32 +169,6 @@ class Routes:
     async def _describe(self, http: Request, send: Send) -> None:
         body = orjson.dumps(openapi.document(list(self._handlers)))
         await Response(body, media_type="application/json")(http.scope, http.receive, send)
-
-
-async def _parse(operation: AnyOperation, http: Request) -> Any:
-    """A POST has its fields in a JSON object, and the other methods in the query."""
-    try:
-        pairs = parse_qsl(http.scope["query_string"].decode(), True, errors="strict")
-    except ValueError:
-        raise InvalidRequest("The query is not UTF-8.") from None
-    fields: Any = dict(pairs)
-    if len(fields) < len(pairs):
-        raise InvalidRequest("The query gives a field more than once.")
-    if is_json := http.method == "POST":
-        if fields:
-            raise InvalidRequest("A POST takes its fields as a JSON body, not in the query.")
-        try:
-            fields = orjson.loads((await http.body()).removeprefix(b"\xef\xbb\xbf") or b"{}")
-        except orjson.JSONDecodeError as error:
-            raise InvalidRequest(f"The body is not valid JSON: {error}.") from None
-        if not isinstance(fields, dict):
-            raise InvalidRequest("The body should be a JSON object.")
-    if twice := fields.keys() & http.path_params.keys():
-        raise InvalidRequest(f"{twice.pop()}: is given by the path, and must not be repeated")
-    try:
-        return operation.request.model_validate(fields | http.path_params, strict=is_json)
-    except ValidationError as error:
-        raise InvalidRequest(explain(error)[:2000]) from None
 
 
 async def _answer(answer: BaseModel, http: Request, send: Send) -> None:

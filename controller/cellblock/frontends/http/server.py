@@ -8,13 +8,10 @@ import signal
 import socket
 from collections.abc import Iterator
 from contextlib import contextmanager
-from itertools import starmap
 
 import uvicorn
 import uvloop
-from fastapi import FastAPI
-from starlette.routing import Route
-from starlette.types import ASGIApp, Receive, Scope, Send
+from starlette.types import ASGIApp
 
 from cellblock import audit, log
 from cellblock.client.token import server_token
@@ -23,7 +20,7 @@ from cellblock.errors import CellblockError, InvalidSetting
 from cellblock.frontends.http.connection import Connection
 from cellblock.frontends.http.gate import Gate
 from cellblock.frontends.http.metrics import Metrics
-from cellblock.frontends.http.routes import Routes, no_such_route
+from cellblock.frontends.http.routes import Routes
 from cellblock.frontends.mcp import http_app
 from cellblock.models.base import Nothing
 from cellblock.models.operations import WARM_UP
@@ -87,15 +84,11 @@ async def _serve(settings: Settings, host: str, listener: socket.socket) -> None
         await controller.close()
 
 
-def _app(controller: Controller, metrics: Metrics, host: str, mcp: ASGIApp) -> FastAPI:
+def _app(controller: Controller, metrics: Metrics, host: str, mcp: ASGIApp) -> ASGIApp:
     settings = controller.settings
-    endpoints = Routes(controller, metrics).endpoints
-    app = FastAPI(openapi_url=None, redirect_slashes=False)
-    app.router.routes += [*starmap(Route, endpoints.items()), Route("/mcp", Mcp(mcp))]
-    app.router.default = no_such_route
+    router = Routes(controller, metrics, mcp).router
     hosts = [host, *settings.server_hosts]
-    app.add_middleware(Gate, server_token(settings), hosts, controller.audit, metrics)
-    return app
+    return Gate(router, server_token(settings), hosts, controller.audit, metrics)
 
 
 async def _warm_up(controller: Controller) -> None:
@@ -105,18 +98,9 @@ async def _warm_up(controller: Controller) -> None:
         logger.warning("files and notebooks are served, but no code can run yet: %s", error)
 
 
-class Mcp:
-    """A class, since Starlette takes a function for a handler of requests and not for an app."""
-
-    def __init__(self, app: ASGIApp) -> None:
-        self._app = app
-
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        scope["operation"] = "mcp"
-        await self._app(scope, receive, send)
-
-
 class Server(uvicorn.Server):
+    """On a stop, it interrupts the calls that do not end by themselves, and answers them."""
+
     def __init__(self, config: uvicorn.Config, controller: Controller) -> None:
         super().__init__(config)
         self._controller = controller
