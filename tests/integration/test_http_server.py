@@ -135,6 +135,13 @@ def test_a_body_saved_with_a_bom_runs_under_the_clients_request_id(server):
     assert [e["event"] for e in server.audited(request="mine-1", door="http")] == ["call", "result"]
 
 
+def test_a_nan_is_valid_json_with_a_notice_and_is_kept_in_the_text(server):
+    code = "display({'application/json': [float('nan')]}, raw=True)"
+    result = server.http.post("/v1/execute", json=call(code)).json()
+    assert result["json_outputs"] == [[None]] and result["text"].startswith("[NaN]\n")
+    assert [notice["code"] for notice in result["notice_details"]] == ["json_not_finite"]
+
+
 def test_oversized_requests_are_refused(server):
     for route, size in ("POST /v1/execute", 1 << 27), ("PUT /v1/files/content?path=big", 1 << 31):
         with connect(server, route, length=size) as client:  # The body is never sent.

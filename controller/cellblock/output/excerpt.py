@@ -22,6 +22,7 @@ class Excerpt:
 
     @property
     def is_cut(self) -> bool:
+        """Whether the stream is too long to be shown whole."""
         return self.size > self.limit
 
     def write(self, data: bytes) -> None:

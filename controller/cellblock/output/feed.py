@@ -13,6 +13,12 @@ HELD_BYTES_WHILE_STOPPING = 24 << 20
 
 
 class Feed:
+    """A queue for one writer and one reader. The writer waits once `HELD_BYTES` are unread.
+
+    After `relax` the writer never waits. If the reader then falls far behind, the remaining events
+    are left out, and `has_dropped` says so.
+    """
+
     def __init__(self) -> None:
         self.has_dropped = False
         self._events: deque[tuple[Progress, int]] = deque()
@@ -21,6 +27,7 @@ class Feed:
         self._changed = asyncio.Event()
 
     async def put(self, event: Progress) -> None:
+        """Add an event, and wait until the reader has caught up enough."""
         self.has_dropped |= self._is_relaxed and self._held > HELD_BYTES_WHILE_STOPPING
         if self._is_closed or self.has_dropped:
             return
@@ -31,6 +38,7 @@ class Feed:
             await self._change()
 
     async def get(self) -> Progress | None:
+        """The next event, or None once all have been read and no more will come."""
         while not self._events:
             if self._is_closed:
                 return None
@@ -46,6 +54,7 @@ class Feed:
         self._changed.set()
 
     def close(self) -> None:
+        """Take no more events. Either side may call this."""
         self._is_closed = True
         self._changed.set()
 

@@ -60,6 +60,7 @@ class Media:
 
     @property
     def artifacts(self) -> list[Artifact]:
+        """All that was stored."""
         return self._excess + [artifact for _, artifact in self._unshown]
 
     def values(self, kind: str) -> list[Any]:

@@ -33,10 +33,12 @@ class Spool:
 
     @property
     def mark(self) -> Mark:
+        """The end of the text, as it is now."""
         return Mark(self.excerpt.size, self.newlines)
 
     @property
     def is_mid_line(self) -> bool:
+        """Whether the last line has yet to get its newline."""
         return self.excerpt.kept[-1:] not in b"\n"
 
     def write(self, data: bytes) -> None:

@@ -38,7 +38,11 @@ async def serve(settings: Settings, session: str | None) -> None:
 
 
 class Pipes:
-    """The two files that the SDK asks for. Its own take three trips to a thread for each call."""
+    """The two files that the SDK asks for, on the event loop.
+
+    Its own take three trips to a thread for each call, which makes a quick call a fifth slower, and
+    a thread that waits for input cannot be stopped on SIGTERM.
+    """
 
     def __init__(self, reader: asyncio.StreamReader, writer: asyncio.WriteTransport) -> None:
         self._reader, self._writer = reader, writer
@@ -48,6 +52,7 @@ class Pipes:
             yield line.decode(errors="replace")
 
     async def write(self, text: str) -> None:
+        """Queue a message, unless the client has gone."""
         if not self._writer.is_closing():
             self._writer.write(text.encode())
 
