@@ -9,6 +9,7 @@ import itertools
 import json
 import struct
 from collections import Counter
+from contextlib import asynccontextmanager
 from itertools import accumulate, pairwise
 
 from websockets.exceptions import ConnectionClosed
@@ -17,6 +18,7 @@ from cellblock.backends import Backend
 from cellblock.errors import Conflict
 from cellblock.gateway.api import KernelGone, Unreachable
 from cellblock.gateway.gateway import Gateway
+from cellblock.gateway.protocol import About, Capability
 from cellblock.injected import prelude
 from cellblock.kernel.connection import Connection
 
@@ -83,6 +85,7 @@ class PretendKernel:
         self.cell = None  # The verb, socket and request id of the one that is running.
         self.is_dead, self.hang_ups = False, 0
         self.session = None
+        self.checkpoints = {}
         self.variables = []  # The numbers of the cells that it has begun.
 
     def hear(self, socket, header, content):
@@ -144,7 +147,7 @@ class PretendKernel:
 
     def model(self):
         state = "dead" if self.is_dead else "busy" if self.cell else "idle"
-        return {"id": self.id, "family": self.id, "execution_state": state}
+        return {"id": self.id, "execution_state": state, "checkpoints": list(self.checkpoints)}
 
 
 class Host:
@@ -168,6 +171,7 @@ class Host:
 
 class PretendApi:
     url = "pretend://gateway"
+    is_silent = False
     is_frozen = False  # Its kernels run on.
 
     def __init__(self, host):
@@ -192,11 +196,27 @@ class PretendApi:
                     kernels.pop(kernel_id).hang_up()
                 elif action == ["restore"]:
                     raise Conflict("there is none")
+                elif action == ["checkpoint"]:
+                    kernel.checkpoints[body["name"]] = list(kernel.variables)
+                elif action == ["delete_checkpoint"]:
+                    del kernel.checkpoints[body["name"]]
+                elif action == ["restart"]:
+                    kernel.is_dead, kernel.variables = False, []
                 elif action:
                     {"interrupt": kernel.interrupt, "kill": kernel.die}[action[0]]()
         model = kernel.model()
         await asyncio.sleep(0)
         return model
+
+    @asynccontextmanager
+    async def streaming(self, method, path, body):
+        """Every $ARTIFACTS is empty."""
+
+        async def blocks():
+            yield b"\n"
+
+        await self._arrive()
+        yield blocks()
 
     async def connect(self, kernel_id, seconds):
         await self._arrive()
@@ -229,7 +249,9 @@ class PretendBackend(Backend):
     async def health(self):
         await asyncio.sleep(0)
         if self.host.api and not (self.gateway and self.gateway.api is self.host.api):
-            self.gateway = Gateway(self.host.api, {"capabilities": []}, self.folder / "outbox")
+            self.gateway = Gateway(
+                self.host.api, About(capabilities=list(Capability)), self.folder / "outbox"
+            )
         return self.gateway if self.host.api else None
 
     async def _provide(self):

@@ -1,12 +1,16 @@
 """The wish to end a call early, and work that must finish all the same."""
 
 import asyncio
-from collections.abc import Awaitable, Callable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
+from contextlib import ExitStack, asynccontextmanager, contextmanager, suppress
 from typing import Literal, TypeVar
 
 Reason = Literal["timeout", "cancelled", "overflow"]
 T = TypeVar("T")
+
+
+class Stopped(Exception):
+    """A wait was given up, because its `Stop` was set."""
 
 
 class Stop:
@@ -22,15 +26,22 @@ class Stop:
             for watcher in list(self._watchers):
                 watcher()
 
-    @contextmanager
-    def watched(self, watcher: Callable[[], object]) -> Iterator[None]:
+    def watch(self, watcher: Callable[[], object]) -> None:
+        """Call `watcher` when this is set, or now if it has been."""
         self._watchers.append(watcher)
         if self.reason:
             watcher()
+
+    def unwatch(self, watcher: Callable[[], object]) -> None:
+        self._watchers.remove(watcher)
+
+    @contextmanager
+    def watched(self, watcher: Callable[[], object]) -> Iterator[None]:
+        self.watch(watcher)
         try:
             yield
         finally:
-            self._watchers.remove(watcher)
+            self.unwatch(watcher)
 
     @contextmanager
     def after(self, seconds: float) -> Iterator["Stop"]:
@@ -54,4 +65,24 @@ async def to_the_end(work: Awaitable[T], stop: Stop | None = None) -> T:
                 await asyncio.wait([task])
         if not task.cancelled():
             task.exception()  # Nobody is left to hear of it.
+        raise
+
+
+@asynccontextmanager
+async def unless_stopped(*stops: Stop) -> AsyncIterator[None]:
+    """Give up the block, which only waits, and raise `Stopped` as soon as any of these is set."""
+
+    def give_up() -> None:
+        if not wait.expired():
+            wait.reschedule(0)
+
+    try:
+        async with asyncio.timeout(None) as wait:
+            with ExitStack() as watching:
+                for stop in stops:
+                    watching.enter_context(stop.watched(give_up))
+                yield
+    except TimeoutError:
+        if wait.expired():
+            raise Stopped from None
         raise

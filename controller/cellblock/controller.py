@@ -2,9 +2,10 @@
 
 import asyncio
 import os
-from collections.abc import AsyncGenerator, AsyncIterable, Callable, Iterator
+import sys
+from collections.abc import AsyncGenerator, AsyncIterable, Awaitable, Callable, Iterator
 from contextlib import contextmanager, suppress
-from functools import cached_property
+from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any, BinaryIO, cast
 
 from cellblock import audit
@@ -14,7 +15,9 @@ from cellblock.backends import Backend, backend_for
 from cellblock.backends.backend import PythonUnusable
 from cellblock.cancellation import to_the_end
 from cellblock.errors import CellblockError, InvalidRequest, NotFound, Refused, StorageError
+from cellblock.gateway.protocol import About, Capability
 from cellblock.injected import prelude
+from cellblock.models import operations as ops
 from cellblock.models.artifacts import ArtifactList, ArtifactPage, ArtifactRead, ArtifactRef
 from cellblock.models.base import Done, Nothing, Request
 from cellblock.models.calls import BashRequest, ExecuteRequest, Progress, Result, Status
@@ -32,8 +35,10 @@ from cellblock.models.notebooks import (
 from cellblock.models.operations import Answer, Asked, Operation
 from cellblock.models.sessions import CheckpointRequest, SessionList, SessionRef
 from cellblock.output.feed import Feed
+from cellblock.runs.call import Call
+from cellblock.runs.service import Destination, Runs
 from cellblock.sanitiser import sanitise
-from cellblock.sessions.call import Call
+from cellblock.sessions.checkpoints import Checkpoints
 from cellblock.sessions.service import Sessions
 from cellblock.settings import Settings
 from cellblock.storage import private_folder
@@ -41,6 +46,22 @@ from cellblock.workspace import Workspace
 
 if TYPE_CHECKING:
     from cellblock.notebook.editor import NotebookEditor
+
+Handler = Callable[["Controller", Asked], Awaitable[Answer]]
+StreamingHandler = Callable[["Controller", Asked, Feed | None], Awaitable[Answer]]
+
+# The method for each operation, by its name. The decorators let mypy check that the two fit.
+_HANDLERS: dict[str, Callable[..., Awaitable[Any]]] = {}
+
+
+def handles(operation: Operation[Asked, Answer]) -> Callable[[Handler[Asked, Answer]], object]:
+    return partial(_HANDLERS.setdefault, operation.name)
+
+
+def streams(
+    operation: Operation[Asked, Answer],
+) -> Callable[[StreamingHandler[Asked, Answer]], object]:
+    return partial(_HANDLERS.setdefault, operation.name)
 
 
 class Controller:
@@ -75,10 +96,10 @@ class Controller:
     ) -> Answer:
         """Cancelling this stops whatever code is running, and waits until it has stopped."""
         with self._handling(operation.name):
-            method = getattr(self, f"_{operation.name}")
+            handler = _HANDLERS[operation.name]
             if not operation.streams:
-                return cast(Answer, await method(request))
-            ran: Result | NotebookRan = await method(request, feed)
+                return cast(Answer, await handler(self, request))
+            ran: Result | NotebookRan = await handler(self, request, feed)
             self._on_result(ran.status)
             if ran.artifacts and self.store.needs_pruning:
                 await asyncio.to_thread(self.store.prune, [each.id for each in ran.artifacts])
@@ -104,9 +125,10 @@ class Controller:
 
     async def download(self, source: ArtifactRef | FileRef) -> AsyncGenerator[bytes, None]:
         with self._handling("download"):
-            file = await asyncio.to_thread(self._open, source)
+            file, left = await asyncio.to_thread(self._open, source)
         with file:
-            while block := await asyncio.to_thread(file.read, BLOCK):
+            while block := await asyncio.to_thread(file.read, min(BLOCK, left)):
+                left -= len(block)
                 yield block
 
     async def upload(
@@ -123,6 +145,8 @@ class Controller:
         if self._is_closed:
             return
         self._is_closed = True
+        if "runs" in vars(self):
+            self.runs.interrupt_on_host()
         if "sessions" in vars(self):
             await self.sessions.close()
         if "backend" in vars(self):
@@ -134,7 +158,15 @@ class Controller:
 
     @cached_property
     def sessions(self) -> Sessions:
-        return Sessions(self.backend, self.store, self.audit, keeps_spare=self._keeps_spare)
+        return Sessions(self.backend, keeps_spare=self._keeps_spare)
+
+    @cached_property
+    def runs(self) -> Runs:
+        return Runs(self.backend, self.sessions.pool, self.store, self.audit)
+
+    @cached_property
+    def _checkpoints(self) -> Checkpoints:
+        return Checkpoints(self.sessions, self.backend, self.audit)
 
     @cached_property
     def _editor(self) -> "NotebookEditor":
@@ -179,15 +211,18 @@ class Controller:
 
     async def _call(self, request: ExecuteRequest | BashRequest, feed: Feed | None) -> Result:
         call = Call(request, self._settings_for(request), self.store, feed)
-        cwd = self.workspace.folder(request.cwd)
-        return await self.sessions.call(
-            call, call.code, request.session, cwd, request.env, request.reset
-        )
+        return await self.runs.run(call, self._destination(request))
 
+    def _destination(self, request: ExecuteRequest | BashRequest) -> Destination:
+        cwd = self.workspace.folder(request.cwd)
+        return Destination(request.session, cwd, request.env, request.reset, request.keep)
+
+    @streams(ops.EXECUTE)
     async def _execute(self, request: ExecuteRequest, feed: Feed | None) -> Result:
         self._require_tool("Python", "bash-only")
         return await self._call(request, feed)
 
+    @streams(ops.BASH)
     async def _bash(self, request: BashRequest, feed: Feed | None) -> Result:
         try:
             if self.settings.tool_mode == "ipy-only":
@@ -196,59 +231,79 @@ class Controller:
             return await self._call(request, feed)
         except PythonUnusable as problem:
             call = Call(request, self._settings_for(request), self.store, feed)
-            return await self.sessions.call_on_host(call, request, str(problem))
+            return await self.runs.run_on_host(call, self._destination(request), str(problem))
 
+    @handles(ops.LIST_SESSIONS)
     async def _list_sessions(self, _: Nothing) -> SessionList:
         return await self.sessions.live()
 
+    @handles(ops.INTERRUPT)
     async def _interrupt(self, ref: SessionRef) -> Done:
-        return self.sessions.interrupt(ref)
+        if self.runs.interrupt_on_host(ref.session) or self.sessions.interrupt(ref):
+            return Done(text=f"Interrupted session {ref.session}.")
+        return Done(text=f"Session {ref.session} is idle.")
 
+    @handles(ops.CLOSE_SESSION)
     async def _close_session(self, ref: SessionRef) -> Done:
         return await self.sessions.close_session(ref)
 
+    @handles(ops.CHECKPOINT)
     async def _checkpoint(self, request: CheckpointRequest) -> Done:
-        return await self.sessions.checkpoint(request)
+        return await self._checkpoints.take(request)
 
+    @handles(ops.DELETE_CHECKPOINT)
+    async def _delete_checkpoint(self, request: CheckpointRequest) -> Done:
+        return await self._checkpoints.delete(request)
+
+    @handles(ops.RESTORE)
     async def _restore(self, request: CheckpointRequest) -> Done:
-        return await self.sessions.restore(request)
+        return await self._checkpoints.restore(request)
 
+    @handles(ops.FORK)
     async def _fork(self, request: CheckpointRequest) -> Done:
-        return await self.sessions.fork(request)
+        return await self._checkpoints.fork(request)
 
+    @handles(ops.LIST_ARTIFACTS)
     async def _list_artifacts(self, _: Nothing) -> ArtifactList:
         return ArtifactList(artifacts=await asyncio.to_thread(self.store.list))
 
+    @handles(ops.READ_ARTIFACT)
     async def _read_artifact(self, request: ArtifactRead) -> ArtifactPage:
         page_bytes = self._settings_for(request).max_output_bytes
         return await asyncio.to_thread(self.store.read, request, page_bytes)
 
+    @handles(ops.DELETE_ARTIFACT)
     async def _delete_artifact(self, ref: ArtifactRef) -> Done:
         self.audit.require("artifact_delete", id=ref.id)
         self.store.delete(ref.id)
         return Done(text=f"Deleted {ref.id.strip()}.")
 
-    def _open(self, source: ArtifactRef | FileRef) -> BinaryIO:
-        return (
-            self.workspace.open(source)
-            if isinstance(source, FileRef)
-            else self.store.open(source.id)[1]
-        )
+    def _open(self, source: ArtifactRef | FileRef) -> tuple[BinaryIO, int]:
+        """A file, and how much of it to read."""
+        if isinstance(source, FileRef):
+            return self.workspace.open(source), sys.maxsize
+        facts, file = self.store.open(source.id)
+        return file, facts.size
 
+    @handles(ops.LIST_FILES)
     async def _list_files(self, ref: FileRef) -> FileList:
         return await asyncio.to_thread(self.workspace.list, ref)
 
+    @handles(ops.READ_NOTEBOOK)
     async def _read_notebook(self, request: NotebookRead) -> NotebookView:
         return await asyncio.to_thread(self._editor.read, request)
 
+    @handles(ops.CREATE_NOTEBOOK)
     async def _create_notebook(self, request: NotebookCreate) -> NotebookView:
         self.audit.require("notebook_write", action="create", path=request.path, cwd=request.cwd)
         return await asyncio.to_thread(self._editor.create, request)
 
+    @handles(ops.EDIT_NOTEBOOK)
     async def _edit_notebook(self, request: NotebookEdit) -> NotebookEdited:
         self.audit.require("notebook_write", **request.model_dump(exclude_none=True))
         return await asyncio.to_thread(self._editor.edit, request)
 
+    @streams(ops.RUN_NOTEBOOK)
     async def _run_notebook(self, request: NotebookRun, feed: Feed | None) -> NotebookRan:
         from cellblock.notebook.runner import Runner
 
@@ -261,10 +316,9 @@ class Controller:
         self.audit.require(
             "notebook_write", action="run", path=request.output or request.path, cwd=request.cwd
         )
-        return await self.sessions.call(
-            runner, [*runner.code.values()], request.session, cwd, request.env
-        )
+        return await self.runs.run(runner, Destination(request.session, cwd, request.env))
 
+    @handles(ops.DESCRIBE)
     async def _describe(self, _: Nothing) -> Description:
         settings, fallback = self.settings, None
         contained: bool | None = settings.backend == "docker"
@@ -275,7 +329,8 @@ class Controller:
         if settings.backend == "external":
             contained = None
             with suppress(CellblockError):
-                contained = gateway.is_ours if (gateway := await self.backend.health()) else None
+                if gateway := await self.backend.health():
+                    contained = gateway.can(Capability.CONTAINED)
         protected = await asyncio.to_thread(self.workspace.protections.scan) if contained else []
         return Description(
             contained=contained,
@@ -292,27 +347,31 @@ class Controller:
             helpers=prelude.describe_helpers(),
         )
 
+    @handles(ops.GATEWAY_STATUS)
     async def _gateway_status(self, _: Nothing) -> GatewayStatus:
         gateway = await self.backend.health()
-        about: dict[str, Any] = gateway.about if gateway else {}
+        about = gateway.about if gateway else About()
         return GatewayStatus(
             running=gateway is not None,
             backend=self.settings.backend,
             workspace=str(self.workspace.root),
             url=gateway.api.url if gateway else None,
-            capabilities=about.get("capabilities", []),
-            landlock=about.get("landlock", 0),
+            capabilities=about.capabilities,
+            landlock=about.landlock,
         )
 
+    @handles(ops.GATEWAY_LOGS)
     async def _gateway_logs(self, _: Nothing) -> Done:
         return Done(text=sanitise(await self.backend.logs()))
 
+    @handles(ops.WARM_UP)
     async def _warm_up(self, _: Nothing) -> Done:
         await self.sessions.warm_up()
         return Done(text="The gateway is ready.")
 
+    @handles(ops.STOP_GATEWAY)
     async def _stop_gateway(self, _: Nothing) -> Done:
         self.audit.note("gateway_stop")
         stopped = await self.backend.shutdown()
-        await self.sessions.mourn_gateway()
+        await self.sessions.mark_sessions_lost()
         return Done(text="Stopped the gateway." if stopped else "No gateway was running.")

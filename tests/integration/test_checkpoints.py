@@ -48,9 +48,9 @@ def await_rescue(**settings):
 
     async def is_due():
         controller = Controller(Settings.load(**settings))
-        about = (await controller.backend.health()).about
+        kernels = await (await controller.backend.health()).all_kernels()
         await controller.close()
-        return about["rescue_is_due"]
+        return any(kernel.is_rescue_due for kernel in kernels.values())
 
     eventually(lambda: not asyncio.run(is_due()))
 

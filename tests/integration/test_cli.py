@@ -34,7 +34,7 @@ def test_each_stream_goes_its_own_way(cellblock):
     )
     assert (status, out) == (1, "out\n42\n")
     assert err.startswith("err\nTraceback")
-    assert err.endswith("division by zero\nCell 2 failed. The 1 after it did not run.\n")
+    assert err.endswith("division by zero\nCell 2 failed. Cell 3 did not run.\n")
 
 
 def test_a_pipe_gets_all_the_output_and_so_does_the_artifact(cellblock, tmp_path):

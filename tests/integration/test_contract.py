@@ -64,7 +64,7 @@ def file(chosen):
 
 
 def kernels_of(box):
-    return [seat.session.kernel for seat in box._inner.transport.sessions._pool._admitted]
+    return [session.kernel for session in box._inner.transport.sessions.pool._kept]
 
 
 def has_x(session):

@@ -131,7 +131,7 @@ def test_the_cell_of_a_killed_controller_is_stopped_by_the_next_call(box, chosen
     with box.session("busy") as session:
         result = session.run("x")
     assert (result.value, result.stdout, result.state) == ("41", "", "kept")
-    assert "cut off with its controller" in result.text
+    assert "previous call was cut off" in result.text
     assert (chosen["workspace"] / "ran").read_text() == "line\n"
 
 

@@ -15,12 +15,12 @@ from hypothesis.stateful import RuleBasedStateMachine, invariant, rule
 
 from cellblock.controller import Controller
 from cellblock.errors import Busy, Conflict, GatewayError, InvalidRequest, NotFound, StorageError
-from cellblock.gateway.api import OutOfDescriptors
+from cellblock.gateway.api import OutOfDescriptors, Unresponsive
 from cellblock.models import operations as ops
 from cellblock.models.base import Nothing
 from cellblock.models.calls import Cell, ExecuteRequest
-from cellblock.models.sessions import SessionRef
-from cellblock.sessions import records
+from cellblock.models.sessions import CheckpointRequest, SessionRef
+from cellblock.sessions.store import RecordStore
 from cellblock.settings import Settings
 from pretend import Host, PretendBackend, SteppedLoop
 
@@ -381,18 +381,158 @@ def test_out_of_descriptors_never_restarts_a_gateway_with_a_running_cell(world):
 def test_a_damaged_record_is_a_loss_with_a_notice(world, damage):
     one = world.controller()
     world.run(one, "s")
-    records.Records(one.settings).path("s", ".").write_bytes(damage)
+    RecordStore(one.settings).path("s", ".").write_bytes(damage)
     result = world.run(one, "s")
     assert (result.ok, result.state) == (True, "lost") and "damaged" in result.text
 
 
 def test_a_record_from_a_newer_version_is_refused_and_left_alone(world):
     one = world.controller()
-    file = records.Records(one.settings).path("s", ".")
+    file = RecordStore(one.settings).path("s", ".")
     file.write_text(newer := '{"format": 2, "name": "s", "kernel": {"id": 1}}')
     with pytest.raises(StorageError, match="newer cellblock"):
         world.run(one, "s")
     assert file.read_text() == newer
+
+
+def test_a_record_of_the_first_release_opens_whole(world):
+    one = world.controller()
+    stored = {
+        "format": 1,
+        "name": "s",
+        "cwd": ".",
+        "env": {"A": "1"},
+        "calls": 7,
+        "turn": "ab",
+        "started": time.time(),
+        "last_used": time.time(),
+        "idle_timeout": 300.0,
+        "gateway": "0123",
+        "kernel": None,
+        "sender": None,
+        "running": False,
+        "deaths": 0,
+        "checkpoints": [],
+        "outbox": "beef",
+        "collected": {"a.txt": [1, 2]},
+        "state": "lost",
+        "notices": ["Earlier variables are lost: it was evicted."],
+    }
+    file = RecordStore(one.settings).path("s", ".")
+    file.write_text(json.dumps(stored).ljust(2048))
+    result = world.run(one, "s")
+    assert (result.call, result.state, result.notices) == (8, "lost", stored["notices"])
+    assert json.loads(file.read_text())["env"] == {"A": "1"}
+
+
+def test_a_notice_keeps_its_code_on_its_way_through_a_record(world):
+    one = world.controller(max_sessions=1)
+    world.run(one, "a")
+    world.run(one, "b")
+    [notice] = world.run(world.controller(), "a").notices
+    assert (notice.code, notice.fields["cause"]) == ("variables_lost", "evicted")
+
+
+@pytest.mark.parametrize("operation", [ops.RESTORE, ops.DELETE_CHECKPOINT])
+def test_a_mistyped_name_evicts_nobody(world, operation):
+    one = world.controller(max_sessions=1)
+    world.run(one, "a")
+    with pytest.raises(NotFound):
+        world.do(one.perform(operation, CheckpointRequest(session="typo", name="x")))
+    assert world.names(one) == ["a"] and world.run(one, "a").state == "kept"
+
+
+def test_a_call_that_is_refused_or_cannot_start_evicts_nobody(world):
+    one = world.controller(max_sessions=1)
+    world.run(world.controller(), "b", env={"A": "1"})
+    world.run(one, "a")
+    with pytest.raises(Conflict, match="another env"):
+        world.run(one, "b", env={"A": "2"})
+    world.host.refusals = [GatewayError("500")] * 2
+    with pytest.raises(GatewayError):
+        world.run(one, "c")
+    full_disk = mock.patch("cellblock.audit.AuditLog._append", side_effect=OSError(28, "full"))
+    with full_disk, pytest.raises(StorageError):
+        world.run(one, "d")
+    world.loop.advance(31)
+    assert world.run(one, "a").state == "kept"
+
+
+@pytest.mark.parametrize("session", [None, "~command"])
+def test_calls_that_keep_nothing_evict_nobody(world, session):
+    one = world.controller(max_sessions=2)
+    for name in "ab":
+        world.run(one, name)
+    calls = [world.begin(one, session, "wait", keep=False) for _ in range(4)]
+    assert len(world.host.begun) <= 2 + 2, "they still count as sessions while they run"
+    for _ in calls:
+        world.release()
+    assert [call.result().stdout for call in calls] == ["[]"] * 4
+    assert [world.run(one, name).state for name in "ab"] == ["kept", "kept"]
+    assert len(world.host.kernels) == 2
+
+
+@pytest.mark.parametrize("spelling", ["sub", "./sub/", "/workspace/sub", "link"])
+def test_a_session_can_be_stopped_once_its_folder_is_renamed(world, spelling):
+    one, workspace = world.controller(), world.folder / "workspace"
+    (workspace / "link").symlink_to("sub")
+    call = world.begin(one, "s", "wait", cwd=spelling)
+    (workspace / "sub").rename(workspace / "moved")
+    ref = SessionRef(session="s", cwd=spelling)
+    world.do(one.perform(ops.INTERRUPT, ref))
+    assert call.result().status == "cancelled"
+    world.do(one.perform(ops.CLOSE_SESSION, ref))
+    assert not world.host.kernels
+
+
+def test_an_interrupt_ends_the_wait_for_a_place(world):
+    one = world.controller(max_sessions=1)
+    busy = world.begin(one, "a", "wait")
+    waiting = world.begin(one, "b", timeout=100)
+    world.do(one.perform(ops.INTERRUPT, SessionRef(session="b")))
+    result = waiting.result()
+    assert (result.status, result.call, result.cells[0].status) == ("cancelled", 0, "skipped")
+    assert world.host.begun == [busy.number] and not busy.done()
+
+
+@pytest.mark.parametrize("error", [RuntimeError("a bug"), Unresponsive("slow")])
+def test_the_heartbeat_outlives_a_bad_round_and_stops_no_cell_for_it(world, error):
+    call = world.begin(world.controller(), "s", "wait")
+    with mock.patch.object(world.host.api, "request", side_effect=error):
+        world.loop.advance(6)
+    assert not call.done()
+    world.host.kernels.clear()
+    world.loop.advance(6)
+    assert call.result().status == "died"
+
+
+def test_a_checkpoint_that_is_deleted_or_killed_frees_its_place(world):
+    one = world.controller(max_checkpoints=1)
+
+    def ask(operation, name):
+        return world.do(one.perform(operation, CheckpointRequest(session="s", name=name)))
+
+    ask(ops.CHECKPOINT, "first")
+    with pytest.raises(Conflict, match="Delete one"):
+        ask(ops.CHECKPOINT, "second")
+    ask(ops.DELETE_CHECKPOINT, "first")
+    ask(ops.CHECKPOINT, "second")
+    world.host.kernels["0"].checkpoints.clear()
+    assert world.do(one.perform(ops.LIST_SESSIONS, Nothing())).sessions[0].checkpoints == []
+    ask(ops.CHECKPOINT, "second")
+
+
+@pytest.mark.parametrize(
+    ("cells", "advice"),
+    [
+        (2, "Cell 2 did not run. Earlier state is kept, so only the cells from 1 on need to be"),
+        (4, "Cells 2 to 4 did not run. Earlier state is kept, so only the cells from 1 on need"),
+    ],
+)
+def test_cells_that_were_skipped_are_among_those_to_send_again(world, cells, advice):
+    code = [Cell("wait 100"), *[Cell(f"ok {number}") for number in range(1, cells)]]
+    request = ExecuteRequest(cells=code, session="s", timeout=1)
+    assert advice in world.do(world.controller().perform(ops.EXECUTE, request)).text
 
 
 class Pools(RuleBasedStateMachine):
@@ -431,6 +571,39 @@ class Pools(RuleBasedStateMachine):
         task.add_done_callback(lambda _: self.judge(task, name))
         self.calls.append(task)
         self.loop.tick(turns)
+
+    @rule(side=sides, kind=st.sampled_from(["restore", "cwd", "env", "per call"]))
+    def do_nothing_lasting(self, side, kind):
+        """With all else at rest, a refused request or a per-call run ends no other kernel."""
+        controller = self.controllers[side]
+        self.loop.advance(0.1)
+        if not all(call.done() for call in self.calls):
+            return
+        before = {k for k in self.host.kernels.values() if k.variables and not k.is_dead}
+        if kind == "restore":
+            request = CheckpointRequest(session="typo", name="x")
+            task = self.loop.create_task(controller.perform(ops.RESTORE, request))
+        elif kind == "cwd":
+            task = self.world.send(controller, "new", cwd="missing")
+        elif kind == "env" and any(k.session["name"] == "a" for k in before):
+            task = self.world.send(controller, "a", env={"OTHER": "1"})
+        else:
+            task = self.world.send(controller, None)
+        self.loop.settle()
+        assert isinstance(task.exception(), NotFound | Conflict) or task.result().call == 1
+        assert before <= set(self.host.kernels.values())
+
+    @rule(side=sides, operation=st.sampled_from([ops.INTERRUPT, ops.CLOSE_SESSION]))
+    def rename_a_folder_and_stop(self, side, operation):
+        folder = self.world.folder / "workspace/sub"
+        task = self.world.send(self.controllers[side], "moving", "wait", cwd="sub", timeout=60)
+        self.loop.advance(0.1)
+        folder.rename(folder.with_name("moved"))
+        ref = SessionRef(session="moving", cwd="sub")
+        self.world.do(self.controllers[side].perform(operation, ref))
+        self.loop.advance(0.1)
+        folder.with_name("moved").rename(folder)
+        assert task.result().status == "cancelled"
 
     @rule(pick=picks, turns=turns)
     def cancel(self, pick, turns):

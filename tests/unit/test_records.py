@@ -4,12 +4,13 @@ import os
 import time
 from unittest import mock
 
-from cellblock.sessions.records import Record, Records
+from cellblock.sessions.record import Record
+from cellblock.sessions.store import RecordStore
 from cellblock.settings import Settings
 
 
 def test_a_record_without_a_kernel_is_passed_over_until_it_changes_or_is_forgotten(tmp_path):
-    records = Records(Settings(home=tmp_path))
+    records = RecordStore(Settings(home=tmp_path))
 
     def store(name, age, **fields):
         path = records.path(name, ".")

@@ -74,8 +74,11 @@ class Draft:
         """The last `size` bytes."""
         return os.pread(self._file, size, max(0, self.size - size))
 
-    def commit(self) -> Artifact:
-        """Make it an artifact."""
+    def commit(self, grown_from: str | None = None) -> Artifact:
+        """Make it an artifact. If it begins with all of the artifact `grown_from`, the two share
+        one file, so that each version of a growing log does not take room of its own."""
+        if grown_from:
+            self._share_with(self._folder / grown_from)
         facts = Facts(
             format=FORMAT,
             id=self.id,
@@ -96,6 +99,22 @@ class Draft:
         """Remove what has been written."""
         os.close(self._file)
         _remove_draft(self._folder, self.id)
+
+    def _share_with(self, earlier: Path) -> None:
+        """An artifact is the first `size` bytes of its file, so adding to one does not change it.
+        If any step fails, the draft simply keeps its own file."""
+        draft = self._folder / DRAFTS / self.id
+        with suppress(OSError), open(earlier, "r+b") as shared:
+            fcntl.flock(shared, fcntl.LOCK_EX | fcntl.LOCK_NB)  # It is about to be the draft.
+            while block := shared.read(BLOCK):
+                if os.pread(self._file, len(block), shared.tell() - len(block)) != block:
+                    return
+            while block := os.pread(self._file, BLOCK, shared.tell()):
+                shared.write(block)
+            shared.flush()
+            os.link(earlier, draft.with_suffix(".link"))
+            os.rename(draft.with_suffix(".link"), draft)
+            os.dup2(shared.fileno(), self._file, inheritable=False)
 
 
 def remove(folder: Path, artifact_id: str) -> None:

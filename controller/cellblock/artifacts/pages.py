@@ -101,7 +101,7 @@ class Pages:
         return 1 + passed + self._read(offset, position - offset).count(b"\n")
 
     def _read(self, offset: int, size: int) -> bytes:
-        return os.pread(self.file.fileno(), size, offset)
+        return os.pread(self.file.fileno(), max(0, min(size, self.size - offset)), offset)
 
 
 def _shown(data: bytes) -> str:

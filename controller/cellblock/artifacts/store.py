@@ -58,7 +58,8 @@ class Store:
             raise
 
     def open(self, reference: str) -> tuple[Facts, BinaryIO]:
-        """An artifact's facts and bytes, by its id or URI. Raises `NotFound`, saying why."""
+        """An artifact's facts, and a file whose first `size` bytes it is. `reference` is its id
+        or URI. Raises `NotFound`, saying why."""
         folder, facts = self._find(reference)
         try:
             return facts, (folder / facts.id).open("rb")
@@ -69,7 +70,7 @@ class Store:
         """One page of an artifact, of at most `page_bytes`. Binary data gives a placeholder."""
         facts, file = self.open(request.id)
         with file:
-            start = file.read(SAMPLE_BYTES)
+            start = file.read(min(SAMPLE_BYTES, facts.size))
             image = image_mime(start)
             if image or is_binary(start):
                 text = f"[{facts.size} bytes of binary data ({image or facts.mime})]\n"
@@ -126,10 +127,13 @@ class Store:
         self._allowance -= added
 
     def _sizes(self) -> dict[str, int]:
-        sizes = {}
-        for artifact_id in _ids(self.folder):
+        """A file that several artifacts share counts for the newest, which is the last to go."""
+        sizes, counted = {}, set()
+        for artifact_id in sorted(_ids(self.folder), reverse=True):
             with suppress(FileNotFoundError):
-                sizes[artifact_id] = os.stat(f"{self.folder}/{artifact_id}").st_size
+                status = os.stat(f"{self.folder}/{artifact_id}")
+                sizes[artifact_id] = 0 if status.st_ino in counted else status.st_size
+                counted.add(status.st_ino)
         return sizes
 
     def _find(self, reference: str) -> tuple[Path, Facts]:

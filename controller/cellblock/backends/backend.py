@@ -7,17 +7,16 @@ import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from concurrent.futures import Future
-from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from cellblock import log
 from cellblock.backends.environment import filtered
 from cellblock.backends.guard import Guard
 from cellblock.errors import GatewayError
 from cellblock.gateway.api import REQUEST_SECONDS, Api
-from cellblock.gateway.gateway import Gateway
+from cellblock.gateway.gateway import Gateway, read_about
 from cellblock.settings import Settings
 from cellblock.storage import private_folder
 from cellblock.workspace import Workspace
@@ -85,6 +84,11 @@ class Backend(ABC):
     async def preflight(self) -> None:  # noqa: B027
         """Raises `PythonUnusable`."""
 
+    async def can_stop_code(self) -> bool:
+        """For a gateway that has fallen silent: whether waiting for it, or replacing it, would
+        stop a cell that is running. If not, the cell's caller is not kept waiting."""
+        return True
+
     def doubt(self) -> None:
         """Have the next `acquire` check the gateway again."""
         self._is_doubted = True
@@ -115,16 +119,13 @@ class Backend(ABC):
         """The health check. One gateway stays one `Gateway` object for as long as it lives."""
         known = self.gateway
         api = known.api if known and known.api.is_for(url, token) else Api(url, token)
-        about: dict[str, Any] = {}
         seconds = min(REQUEST_SECONDS, self.settings.start_timeout)
         try:
-            specs = await api.request("GET", "/api/kernelspecs", seconds=seconds)
+            about = read_about(await api.request("GET", "/api/kernelspecs", seconds=seconds))
         except (GatewayError, asyncio.CancelledError):
             if not known or api is not known.api:
                 await api.close()
             raise
-        with suppress(LookupError, TypeError):
-            about = specs["kernelspecs"]["python3"]["spec"]["metadata"]["cellblock"]
         return await self._adopt(Gateway(api, about, outbox))
 
     async def _adopt(self, gateway: Gateway) -> Gateway:
@@ -133,7 +134,7 @@ class Backend(ABC):
             if known.api is not gateway.api:  # Two checks overlapped.
                 await gateway.api.close()
                 gateway.api = known.api
-            if known.about.get("instance") == gateway.about.get("instance"):
+            if known.about.instance == gateway.about.instance:
                 known.about = gateway.about
                 return known
         self.gateway = gateway

@@ -12,7 +12,7 @@ from pathlib import Path
 from cellblock.backends.backend import Backend
 from cellblock.errors import GatewayError
 from cellblock.gateway.api import OutOfDescriptors
-from cellblock.gateway.gateway import Gateway
+from cellblock.gateway.gateway import Gateway, VersionMismatch
 from cellblock.storage import locked, replace_file
 
 
@@ -86,8 +86,8 @@ class SharedBackend(Backend):
             return await self._greet(
                 await self._address(record), record.token, self.folder / "outbox"
             )
-        except OutOfDescriptors:
-            raise  # That says nothing about the gateway, which others may be using.
+        except (OutOfDescriptors, VersionMismatch):
+            raise  # Starting another would not help, and others may be using this one.
         except GatewayError:
             return None
 

@@ -31,6 +31,9 @@ class ExternalBackend(Backend):
             )
         return gateway
 
+    async def can_stop_code(self) -> bool:
+        return False
+
     async def shutdown(self) -> bool:
         raise InvalidRequest(self._not_ours("stop gateway"))
 
@@ -56,7 +59,7 @@ class ExternalBackend(Backend):
         """Docker restarts compose's gateway when it ends, and when it has lost a mount."""
         deadline = asyncio.get_running_loop().time() + RESTART_SECONDS
         while self._door and self._door.is_dir() and asyncio.get_running_loop().time() < deadline:
-            if (gateway := await self.health()) and not gateway.about.get("lost_mounts"):
+            if (gateway := await self.health()) and not gateway.about.lost_mounts:
                 return gateway
             await asyncio.sleep(0.05)
         return await self._reach()

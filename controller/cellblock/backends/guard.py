@@ -8,6 +8,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
+from cellblock.gateway.protocol import About
 from cellblock.storage import is_locked, replace_file
 from cellblock.workspace import Protected, Workspace
 
@@ -20,26 +21,26 @@ class Guard:
         self._workspace = workspace
         self._file, self._calls = folder / "guard.json", folder / "calls.lock"
         self._lenient = lenient  # A runtime such as gVisor does not show where a mount is from.
-        self._about: dict[str, Any] = {}
+        self._about = About()
         self._stamps: list[int] = []
         self._has_git = False
         self._reviewed: tuple[int, int] | None = None
 
     def is_undisturbed(self) -> bool:
-        if not self._about:
+        if not self._about.instance:
             return True  # A stock gateway has no mounts to check.
         if self._stamps != self._mount_stamps():
             return False
         return not self._new_at_the_top()
 
-    def breaches(self, about: dict[str, Any], scanned: list[Protected] | None = None) -> list[str]:
+    def breaches(self, about: About, scanned: list[Protected] | None = None) -> list[str]:
         """Paths that should be protected and are not. The whole tree is read once a gateway."""
         self._about, self._reviewed = about, None
-        if not about:
+        if not about.instance:
             return []
         self._stamps = self._mount_stamps()
-        if about["lost_mounts"]:
-            return list(about["lost_mounts"])
+        if about.lost_mounts:
+            return list(about.lost_mounts)
         if known := self._recall():
             # Linux keeps a mount when a folder above it is replaced, the workspace itself included.
             if replaced := [p for p, inode in known["inodes"].items() if self._inode(p) != inode]:
@@ -65,7 +66,7 @@ class Guard:
 
     def appeared(self) -> list[str]:
         """After a call: the protected names that have turned up, and that no mount covers."""
-        if new := self._about and self._new_at_the_top():
+        if new := self._about.instance and self._new_at_the_top():
             with suppress(OSError):
                 self._remember(new)
         return new or []
@@ -85,7 +86,7 @@ class Guard:
         return new
 
     def _uncovered(self, wanted: list[Protected]) -> list[str]:
-        mounts = self._about["mounts"]
+        mounts = self._about.mounts
 
         def is_covered(entry: Protected) -> bool:
             path = Path(entry.path)
@@ -103,7 +104,7 @@ class Guard:
         # inode would not tell, since numbers are reused; a writable folder's time always changes.
         return [
             self._inode(path) if kind == "writable" else self._changed(path)
-            for path, kind in self._about["mounts"].items()
+            for path, kind in self._about.mounts.items()
         ]
 
     def _inode(self, path: str) -> int:
@@ -121,11 +122,11 @@ class Guard:
     def _recall(self) -> dict[str, Any]:
         """What any process has found out about this gateway."""
         with suppress(OSError, ValueError):
-            return dict(json.loads(self._file.read_text()).get(self._about["instance"], {}))
+            return dict(json.loads(self._file.read_text()).get(self._about.instance, {}))
         return {}
 
     def _remember(self, tolerated: list[str]) -> None:
-        inodes = {path: self._inode(path) for path in self._about["mounts"]}
+        inodes = {path: self._inode(path) for path in self._about.mounts}
         known = self._recall() or {"inodes": inodes, "tolerated": []}
         known["tolerated"] += tolerated
-        replace_file(self._file, json.dumps({self._about["instance"]: known}).encode())
+        replace_file(self._file, json.dumps({self._about.instance: known}).encode())

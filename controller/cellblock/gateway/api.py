@@ -1,8 +1,12 @@
 """A gateway's REST API and the way to its WebSockets."""
 
+import errno
+import json
 import os
 import re
 import ssl
+from collections.abc import AsyncIterator
+from contextlib import aclosing, asynccontextmanager
 from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
@@ -25,6 +29,10 @@ class Unreachable(GatewayError):
     """Nothing answered."""
 
 
+class Unresponsive(Unreachable):
+    """Something is listening, and did not answer in time."""
+
+
 class KernelGone(GatewayError):
     """The gateway answered, and does not have that kernel."""
 
@@ -32,13 +40,21 @@ class KernelGone(GatewayError):
 class OutOfDescriptors(GatewayError):
     """This process or the gateway has too many open files."""
 
+    @staticmethod
+    def is_cause_of(report: str) -> bool:
+        """A stock gateway, and httpx, tell of it only in the C library's own words."""
+        return os.strerror(errno.EMFILE) in report
+
 
 class Api:
+    """Its methods raise `GatewayError`, or `Conflict` for what the gateway refuses to do."""
+
     def __init__(self, url: str, token: str | None) -> None:
         self.url, self.token = url, token
         self._headers = {"Authorization": f"token {token}"} if token else {}
         self._folder: int | None = None
         self._is_closed = False
+        self.is_silent = False  # Whether the latest request to end was one that timed out.
         parts = urlsplit(url)
         self._socket = (
             self._short(Path(url.removeprefix("unix://"))) if parts.scheme == "unix" else None
@@ -61,6 +77,19 @@ class Api:
         seconds: float = REQUEST_SECONDS,
         shape: type = dict,
     ) -> Any:
+        """The answer's JSON, which must be of this `shape`."""
+        async with self.streaming(method, path, body, seconds) as blocks:
+            content = b"".join([block async for block in blocks])
+        try:
+            return shape(json.loads(content) if content else ())
+        except (TypeError, ValueError):
+            raise self.misfit() from None
+
+    @asynccontextmanager
+    async def streaming(
+        self, method: str, path: str, body: Any = None, seconds: float = REQUEST_SECONDS
+    ) -> AsyncIterator[AsyncIterator[bytes]]:
+        """The answer's body as it comes. `seconds` bounds each wait, and not the whole."""
         if self._is_closed:  # httpx would open a connection that nobody is left to close.
             raise Unreachable(f"The gateway at {self.url} has been replaced.")
         request = httpx.Request(
@@ -71,16 +100,14 @@ class Api:
             extensions={"timeout": httpx.Timeout(seconds).as_dict()},
         )
         try:
-            response = await self._http.handle_async_request(request)
-            await response.aread()
+            async with aclosing(await self._http.handle_async_request(request)) as response:
+                self.is_silent = False
+                if not response.is_success:
+                    await response.aread()
+                    raise self._rejected(response.status_code, response.text, path)
+                yield response.aiter_bytes()
         except (httpx.TransportError, OSError) as error:
             raise self._unreachable(error) from None
-        if not response.is_success:
-            raise self._rejected(response.status_code, response.text, path)
-        try:
-            return shape(response.json() if response.content else ())
-        except (TypeError, ValueError):
-            raise self.misfit() from None
 
     def misfit(self) -> GatewayError:
         return GatewayError(f"{self.url} does not answer like a Jupyter gateway.")
@@ -133,7 +160,10 @@ class Api:
         while cause := error.__cause__ or error.__context__:  # httpx's own words are vague.
             error = cause
         reason = "it did not answer in time" if timed_out else str(error) or "the connection broke"
-        kind = OutOfDescriptors if "Too many open files" in reason else Unreachable
+        kind: type[GatewayError] = Unresponsive if timed_out else Unreachable
+        if OutOfDescriptors.is_cause_of(reason):
+            kind = OutOfDescriptors
+        self.is_silent = timed_out
         return kind(f"Cannot reach the gateway at {self.url}: {reason}.")
 
     def _rejected(self, status: int, body: str, path: str) -> Exception:
@@ -148,7 +178,7 @@ class Api:
             return KernelGone(f"The gateway at {self.url} no longer has this kernel.")
         if status == 409:
             return Conflict(reason)
-        if "Too many open files" in body:
+        if OutOfDescriptors.is_cause_of(body):
             return OutOfDescriptors(f"The gateway at {self.url} failed: Too many open files.")
         return GatewayError(
             f"The gateway at {self.url} answered {status} to {path}. {reason}".strip()

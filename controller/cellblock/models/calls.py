@@ -40,6 +40,7 @@ class CallRequest(Request):
     cwd: PathText | None = Field(None, description="A folder inside the workspace.")
     reset: bool = Field(False, description="Start with a new kernel.")
     session: SessionName | None = Field(None, description="Without it, nothing is kept.")
+    keep: bool = Field(True, description="If false, the session ends with this call.")
     env: Env | None = None
     max_media_bytes: int | None = Field(
         None, ge=0, le=2**53, description="Lowers that setting for this call."
@@ -107,6 +108,7 @@ class Result(WithNotices):
     truncation: Truncation | None = None
     cancelled: bool = False
     stdin_requested: bool = False
+    call: int = Field(0, description="Its number in the session, from 1; 0 if it never began.")
     state: State = "kept"
 
     def raise_for_status(self) -> Self:

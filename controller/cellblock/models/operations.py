@@ -1,4 +1,4 @@
-"""Every operation: the controller's method of that name, its models, and its HTTP route."""
+"""Every operation: its name, its models, and its HTTP route."""
 
 from dataclasses import dataclass
 from typing import Generic, TypeVar
@@ -42,6 +42,9 @@ CHECKPOINT = Operation(
     "checkpoint", "POST /v1/sessions/{session}/checkpoint", CheckpointRequest, Done
 )
 RESTORE = Operation("restore", "POST /v1/sessions/{session}/restore", CheckpointRequest, Done)
+DELETE_CHECKPOINT = Operation(
+    "delete_checkpoint", "DELETE /v1/sessions/{session}/checkpoints/{name}", CheckpointRequest, Done
+)
 FORK = Operation("fork", "POST /v1/sessions/{session}/fork", CheckpointRequest, Done)
 
 LIST_ARTIFACTS = Operation("list_artifacts", "GET /v1/artifacts", Nothing, ArtifactList)

@@ -1,19 +1,15 @@
 """Runs a notebook's code cells in a session, and saves their outputs."""
 
 import asyncio
-import time
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import suppress
-from functools import partial
 from typing import Any
 
 from cellblock.artifacts.store import Store
-from cellblock.cancellation import Stop
 from cellblock.errors import Conflict, TooLarge
-from cellblock.kernel.execution import Output
-from cellblock.models.artifacts import Artifact
-from cellblock.models.calls import MAX_CODE_CHARS, CellError, CellState, State, Status
+from cellblock.kernel.execution import Execution, Output
+from cellblock.models.calls import MAX_CODE_CHARS, CellResult
 from cellblock.models.files import FileRef
 from cellblock.models.notebooks import NotebookRan, NotebookRun
 from cellblock.notebook.document import Notebook, joined
@@ -21,20 +17,17 @@ from cellblock.notebook.outputs import Recorder
 from cellblock.notebook.store import NotebookStore
 from cellblock.notebook.view import encodable
 from cellblock.output.feed import Feed
-from cellblock.sessions.outcome import (
-    MAX_ARTIFACTS_LISTED,
-    describe_error,
-    outcome_notices,
-    status_of,
-)
-from cellblock.sessions.session import Session
+from cellblock.runs.outcome import MAX_ARTIFACTS_LISTED
+from cellblock.runs.run import Circumstances, Run
 from cellblock.settings import Settings
 
 MAX_NOTICES = 20
 
 
-class Runner:
+class Runner(Run[NotebookRan]):
     """Loads the notebook as it is made, and so refuses a bad one before anything runs."""
+
+    is_notebook = True
 
     def __init__(
         self,
@@ -45,97 +38,64 @@ class Runner:
         feed: Feed | None,
     ) -> None:
         self.notebook = notebooks.load(request)
-        self.stop = Stop()
-        self.seconds = settings.timeout_for(request.timeout)
-        self.code = {
-            index: encodable(joined(cell["source"])) for index, cell in _runnable(self.notebook)
-        }
-        self._request, self._notebooks, self._settings, self._feed = (
-            request,
-            notebooks,
-            settings,
-            feed,
-        )
+        code = {index: encodable(joined(c["source"])) for index, c in _runnable(self.notebook)}
+        super().__init__(code, request.timeout, settings, feed)
+        self._request, self._notebooks = request, notebooks
         self._target = FileRef(path=request.output or request.path, cwd=request.cwd)
         self._recorder = Recorder(store, settings)
-        self._status: Status = "ok"
-        self._error: CellError | None = None
         self._notices: list[str] = []
-        for index, code in self.code.items():
-            if len(code) > MAX_CODE_CHARS:
+        for index, source in code.items():
+            if len(source) > MAX_CODE_CHARS:
                 raise TooLarge(
                     f"Cell {index} of {request.path} is longer than {MAX_CODE_CHARS} characters."
                 )
         with notebooks.slot(self._target) as slot:
             self._in_place = slot.path == self.notebook.path
 
-    async def run(self, session: Session) -> None:
-        try:
-            for index in self.code:
-                if self.stop.reason and self._status == "ok":
-                    self._status = "cancelled"
-                if self._status == "ok":
-                    await self._run_cell(session, index)
-        finally:
-            self._recorder.discard()
-            self._saved = await asyncio.to_thread(self._save)
+    def begin_cell(self, cell: CellResult) -> None:
+        self._recorder.begin_cell(cell.index)
 
-    def result(self, state: State, news: list[str], files: list[Artifact]) -> NotebookRan:
-        ran, path = len(self._recorder.cells), encodable(self._saved.path)
-        notices = [*self._notices, *news, *self._recorder.notices[:MAX_NOTICES]]
+    async def take(self, output: Output) -> None:
+        await self._recorder.take(output)
+
+    async def end_cell(self, execution: Execution) -> None:
+        await self._recorder.end_cell(execution.execution_count, execution.error)
+
+    @property
+    def is_full(self) -> bool:
+        return self._recorder.is_full
+
+    def may_fail(self, cell: CellResult) -> bool:
+        return "raises-exception" in _tags(self.notebook.cell(cell.index))
+
+    async def finish(self, *, has_failed: bool) -> None:
+        self._recorder.discard()
+        self._saved = await asyncio.to_thread(self._save)
+
+    def result(self, circumstances: Circumstances) -> NotebookRan:
+        ran, path, error = len(self._recorder.cells), encodable(self._saved.path), self.error
+        notices = [
+            *self.outcome_notices(),
+            *self._notices,
+            *circumstances.notices,
+            *self._recorder.notices[:MAX_NOTICES],
+        ]
         lines = [f"Ran {ran} of {len(self.code)} code cells, and saved the outputs in {path}."]
-        if self._status != "ok" and ran:
+        if self.status != "ok" and ran:
             lines.append(f"It stopped at cell {max(self._recorder.cells)}, counting from 0.")
         return NotebookRan(
-            ok=self._status == "ok",
-            status=self._status,
-            text="\n".join([*lines, *([self._error.traceback] if self._error else []), *notices]),
+            ok=self.status == "ok",
+            status=self.status,
+            text="\n".join([*lines, *([error.traceback] if error else []), *notices]),
             path=path,
             revision=self._revision,
             cells_run=ran,
             code_cells=len(self.code),
-            error=self._error,
-            artifacts=[*self._recorder.artifacts, *files][:MAX_ARTIFACTS_LISTED],
-            state=state,
+            error=error,
+            artifacts=[*self._recorder.artifacts, *circumstances.files][:MAX_ARTIFACTS_LISTED],
+            state=circumstances.state,
             notices=notices,
         )
-
-    async def _run_cell(self, session: Session, index: int) -> None:
-        began, stop = time.perf_counter(), Stop()
-        await self._announce(CellState(cell=index, status="running"))
-        self._recorder.begin_cell(index)
-        with stop.after(self.seconds), self.stop.watched(stop.set):
-            execution = await session.run(
-                self.code[index],
-                stop,
-                partial(self._take, stop),
-                seconds=self.seconds,
-                label=f"cell {index} of the notebook that call {session.record.calls} ran",
-                is_first=len(self._recorder.cells) == 1,
-                notebook=True,
-            )
-        await self._recorder.end_cell(execution.execution_count, execution.error)
-        self._status = status_of(execution, stop)
-        if self._status == "error" and "raises-exception" in _tags(self.notebook.cell(index)):
-            self._status = "ok"
-        if self._status != "ok":
-            self._error = describe_error(self._status, execution, index, self._settings)
-            self._notices += outcome_notices(
-                self._status, execution, stop, self.seconds, self._settings
-            )
-        state = "complete" if self._status == "ok" else "error"
-        await self._announce(
-            CellState(cell=index, status=state, duration=time.perf_counter() - began)
-        )
-
-    async def _take(self, stop: Stop, output: Output) -> None:
-        await self._recorder.take(output)
-        if self._recorder.is_full:
-            stop.set("overflow")
-
-    async def _announce(self, event: CellState) -> None:
-        if self._feed:
-            await self._feed.put(event)
 
     def _save(self) -> Notebook:
         if not self._in_place:

@@ -1,72 +1,132 @@
-"""Checkpoint, restore and fork, for a session whose turn the caller holds."""
+"""The operations on checkpoints: take, restore, delete, and fork a session."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import AsyncIterator, Iterator
+from contextlib import asynccontextmanager, contextmanager
 
-from cellblock.cancellation import Stop
+from cellblock.audit import AuditLog
+from cellblock.backends import Backend
+from cellblock.cancellation import Stop, Stopped, to_the_end
 from cellblock.errors import CellblockError, Conflict, InvalidRequest, NotFound
+from cellblock.gateway.protocol import Capability
+from cellblock.kernel.kernel import Kernel
+from cellblock.models.base import Done
+from cellblock.models.sessions import CheckpointRequest
 from cellblock.sanitiser import sanitise
-from cellblock.sessions.pool import Pool
+from cellblock.sessions.service import Sessions
 from cellblock.sessions.session import Session
 
-
-async def take(pool: Pool, session: Session, name: str) -> None:
-    await _require_capability(pool)
-    kernel, record = await session.prepare(), session.record
-    if name in record.checkpoints:
-        raise Conflict(f"This session already has a checkpoint {name!r}. Choose another name.")
-    if len(record.checkpoints) >= pool.launcher.settings.max_checkpoints:
-        raise Conflict(
-            f"This session already has {len(record.checkpoints)} checkpoints, which is "
-            "the limit (the `max_checkpoints` setting)."
-        )
-    with _refused("No checkpoint was taken"):
-        await kernel.act("checkpoint", name)
-    record.checkpoints = [*record.checkpoints, name]
+# How long a fork waits for a place. Its origin is one of the busy sessions meanwhile.
+FORK_PLACE_SECONDS = 1
 
 
-async def restore(pool: Pool, session: Session, name: str) -> None:
-    await _require_capability(pool)
-    await session.reconnect()
-    if not session.kernel or name not in session.record.checkpoints:
-        known = ", ".join(session.record.checkpoints) or "none"
-        raise NotFound(f"This session has no checkpoint {name!r}. It has: {known}.")
-    with _refused(f"Checkpoint {name!r} was not restored"):
-        await session.kernel.replace_process("restore", name)
-    session.record.deaths = 0
-    session.record.clear_news()
+class Checkpoints:
+    """Taking one, or forking, starts the session if need be. The others never do."""
+
+    def __init__(self, sessions: Sessions, backend: Backend, audit: AuditLog) -> None:
+        self._sessions, self._pool = sessions, sessions.pool
+        self._backend, self._settings, self._audit = backend, backend.settings, audit
+
+    async def take(self, request: CheckpointRequest) -> Done:
+        name = request.name
+        async with self._session(request, "checkpoint") as (session, stop):
+            names = await session.refresh_checkpoints()
+            if name in names:
+                raise Conflict(
+                    f"This session already has a checkpoint {name!r}. "
+                    "Delete that one, or choose another name."
+                )
+            if len(names) >= self._settings.max_checkpoints:
+                raise Conflict(
+                    f"This session already has {len(names)} checkpoints, which is the limit (the "
+                    "`max_checkpoints` setting). Delete one to take another."
+                )
+            await self._start(session, request, stop)
+            with _refused("No checkpoint was taken"):
+                await to_the_end(session.change_checkpoints("checkpoint", name))
+            return Done(text=f"Took checkpoint {name}.{_pending_notices(session)}")
+
+    async def restore(self, request: CheckpointRequest) -> Done:
+        async with self._session(request, "restore") as (session, _):
+            await _require_checkpoint(session, request.name)
+            with _refused(f"Checkpoint {request.name!r} was not restored"):
+                await to_the_end(session.change_checkpoints("restore", request.name))
+            session.mark_used()
+        return Done(text=f"Restored checkpoint {request.name}. Files were not rolled back.")
+
+    async def delete(self, request: CheckpointRequest) -> Done:
+        async with self._session(request, "delete_checkpoint") as (session, _):
+            await _require_checkpoint(session, request.name)
+            await to_the_end(session.change_checkpoints("delete_checkpoint", request.name))
+        return Done(text=f"Deleted checkpoint {request.name}.")
+
+    async def fork(self, request: CheckpointRequest) -> Done:
+        name, pool = request.name, self._pool
+        taken = Conflict(f"There is already a session {name!r}. Close it, or use another name.")
+        async with self._session(request, "fork") as (origin, stop):
+            if name == request.session or any(not r.is_expired for r in pool.records(name)):
+                raise taken
+            parent = await self._start(origin, request, stop)
+            async with pool.acquire(name, origin.record.cwd, stop) as twin:
+                if twin.record.kernel and not twin.record.is_expired:
+                    raise taken
+                await pool.wait_for_place(twin, stop, FORK_PLACE_SECONDS)
+                await to_the_end(_fork(parent, origin, twin))
+                await pool.keep(twin)
+            forked = f"Forked session {request.session} as {name}."
+            return Done(text=forked + _pending_notices(origin))
+
+    @asynccontextmanager
+    async def _session(
+        self, request: CheckpointRequest, event: str
+    ) -> AsyncIterator[tuple[Session, Stop]]:
+        """The session, idle or with no kernel, and what an interrupt of it sets."""
+        if self._settings.kernel_mode == "per-call":
+            raise InvalidRequest("There are no checkpoints when kernel_mode is per-call.")
+        cwd, stop = self._sessions.cwd_of(request), Stop()
+        try:
+            async with self._pool.acquire(request.session, cwd, stop) as session:
+                async with self._pool.waiting(stop):
+                    gateway = await self._backend.acquire()
+                if not gateway.can(Capability.CHECKPOINTS):
+                    raise InvalidRequest(
+                        "This gateway is a stock one, which has no checkpoints. "
+                        "Use the docker backend."
+                    )
+                self._audit.require(event, session=request.session, name=request.name)
+                await to_the_end(session.reconnect())
+                yield session, stop
+        except Stopped:
+            raise Conflict("Nothing was done: the session was interrupted.") from None
+
+    async def _start(self, session: Session, request: CheckpointRequest, stop: Stop) -> Kernel:
+        env = None if session.record.kernel else request.env
+        await session.check(env, reset=False)
+        await self._pool.wait_for_place(session, stop, self._settings.timeout)
+        return await to_the_end(self._pool.prepare(session, env))
 
 
-async def fork(pool: Pool, origin: Session, name: str) -> None:
-    taken = Conflict(f"There is already a session {name!r}. Close it, or use another name.")
-    if name == origin.record.name or any(not r.is_expired for r in pool.records(name)):
-        raise taken
-    await _require_capability(pool)
-    parent = await origin.prepare()
+async def _fork(parent: Kernel, origin: Session, twin: Session) -> None:
     with _refused("The session was not forked"):
         kernel = await parent.fork()
-
-    async def settle(session: Session) -> None:
-        if session.record.kernel and not session.record.is_expired:
-            raise taken
-        await session.end()
-        session.record.env, session.record.calls = origin.record.env, origin.record.calls
-        session.record.deaths = 0
-        session.record.clear_news()
-        await pool.launcher.enter_fork(session.adopt(kernel), session.record)
-
     try:
-        await pool.serve(name, origin.record.cwd, settle, Stop(), patience=1)
+        await twin.become_fork(kernel, origin.record)
     except CellblockError:
         await kernel.end()
         raise
 
 
-async def _require_capability(pool: Pool) -> None:
-    if "checkpoints" not in (await pool.launcher.backend.acquire()).about.get("capabilities", ()):
-        raise InvalidRequest(
-            "This gateway is a stock one, which has no checkpoints. Use the docker backend."
+async def _require_checkpoint(session: Session, name: str) -> None:
+    names = await session.refresh_checkpoints()
+    if name not in names:
+        raise NotFound(
+            f"This session has no checkpoint {name!r}. It has: {', '.join(names) or 'none'}."
         )
+
+
+def _pending_notices(session: Session) -> str:
+    """What the next result will say of lost state, since that bears on a copy too."""
+    is_new = [] if session.record.calls else ["The session is new, and has run nothing."]
+    return "".join(f"\n{notice}" for notice in (*is_new, *session.record.notices))
 
 
 @contextmanager

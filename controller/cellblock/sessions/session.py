@@ -1,241 +1,388 @@
-"""One session: its kernel, and the truth about what became of its variables.
+"""One session: its kernel, and the truth about what became of its variables."""
 
-The pool sees to it that only one task, in one process, is in these methods at a time.
-"""
-
+import secrets
 import time
-from collections.abc import Awaitable, Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 
 from cellblock.cancellation import Stop
 from cellblock.errors import Conflict, GatewayError
-from cellblock.kernel.execution import UNEXPLAINED, Execution
-from cellblock.kernel.kernel import Kernel, OnOutput
-from cellblock.sessions.launcher import Launcher, lease_of
-from cellblock.sessions.records import Record
+from cellblock.gateway.protocol import Capability, ExecutionOptions, Position
+from cellblock.kernel.execution import UNEXPLAINED
+from cellblock.kernel.kernel import Action, Kernel
+from cellblock.kernel.running import RunningCell
+from cellblock.models.calls import State
+from cellblock.models.notices import Notice
+from cellblock.sessions import losses
+from cellblock.sessions.lock import SessionLock
+from cellblock.sessions.losses import Cause
+from cellblock.sessions.record import CollectedFile, RecentCall, Record
+from cellblock.sessions.setup import KernelSetup, Ready, options_for
+from cellblock.sessions.state import SessionState
+from cellblock.sessions.store import RecordFile
 
-TOO_MANY_RESTARTS = "Python kernel restarted too many times in this session"
-GATEWAY_GONE = "the gateway was stopped or replaced"
+MAX_PENDING_NOTICES = 10
+MAX_RECENT_CALLS = 10
+BEGINNING_CHARS = 60
 # How long after a cell's deadline the gateway kills it by itself, should this process be gone.
-GATEWAY_PATIENCE = 5
+KILL_MARGIN_SECONDS = 5
 
 
 class Session:
-    def __init__(self, record: Record, launcher: Launcher) -> None:
-        self.record = record
-        self.kernel: Kernel | None = None
-        self.save: Callable[[], None] = lambda: None
-        self.is_one_off = False
-        self._before_ending: Callable[[], Awaitable[None]] | None = None
-        self._launcher, self._settings = launcher, launcher.settings
+    """The only writer of a session's `state` and `record`; anyone may read them.
+
+    Its methods are for whoever holds `lock`, which `Pool.acquire` sees to. A call goes: `check`,
+    `prepare`, `begin_call`, and for each cell `send` and `settle`. Whenever the variables are lost
+    or put back, a notice stays in the record until a result has carried it to a caller.
+    """
+
+    def __init__(self, name: str, cwd: str, file: RecordFile | None, setup: KernelSetup) -> None:
+        self.record = Record(name=name, cwd=cwd)
+        self.state = SessionState.NO_KERNEL
+        self.kernel: Kernel | None = None  # None also while it is another process's to look after.
+        self.lock = SessionLock(file)
+        self.is_one_off = False  # It ends with its call.
+        self._file, self._setup = file, setup
+        self._backend, self._settings = setup.backend, setup.backend.settings
+
+    # The record
+
+    def load(self) -> None:
+        """Catch up with what other processes have done. Raises `StorageError`."""
+        stored = self._file.read_if_changed() if self._file else None
+        if stored is None:
+            return
+        is_same_kernel = (stored.turn, stored.kernel) == (self.record.turn, self.record.kernel)
+        if not is_same_kernel:
+            self.disconnect()
+            self._become(SessionState.NO_KERNEL)
+        self.record = stored
+        if stored.kernel and not is_same_kernel:
+            self._become(SessionState.CUT_OFF if stored.running else SessionState.DETACHED)
+
+    def save(self) -> None:
+        if self._file and self.record.is_blank:
+            self._file.delete()
+        elif self._file:
+            self._file.write(self.record)
+
+    def add_notice(self, notice: Notice, state: State = "kept") -> None:
+        """For the next result. A loss outranks a restore."""
+        notices = dict.fromkeys([*self.record.notices, notice])
+        self.record.notices = list(notices)[-MAX_PENDING_NOTICES:]
+        if state != "kept" and self.record.state != "lost":
+            self.record.state = state
+
+    def clear_notices(self) -> None:
+        self.record.state, self.record.notices = "kept", []
+
+    def mark_used(self) -> None:
+        self.record.last_used = time.time()
+
+    def note_collected(
+        self, stamp: str, files: dict[str, CollectedFile], artifact_ids: dict[str, str]
+    ) -> None:
+        """Remember which files in $ARTIFACTS are in the store."""
+        self.record.outbox_stamp = stamp
+        self.record.collected, self.record.collected_ids = files, artifact_ids
+
+    # Getting a kernel
+
+    async def check(self, env: dict[str, str] | None, reset: bool) -> None:
+        """Raises `Conflict` for a call that this session cannot take. It starts no kernel."""
+        if reset:
+            return
+        await self.reconnect()
+        if self.record.kernel and env is not None and env != self.record.env:
+            raise Conflict(
+                f"Session {self.record.name!r} is running with another env. "
+                "Send the same env, or none, or use reset to start it again."
+            )
+        if self.record.deaths > 1:
+            raise Conflict(
+                "Python kernel restarted too many times in this session. "
+                "Use reset to start it again."
+            )
 
     async def prepare(self, env: dict[str, str] | None = None, reset: bool = False) -> Kernel:
-        """Make sure of a live kernel."""
+        """Make sure of an idle kernel, for a call that `check` has allowed."""
         record = self.record
         if reset and not record.checkpoints:
             await self.end()
         await self.reconnect()
-        if env is not None and env != record.env:
-            if record.kernel and not reset:
-                raise Conflict(
-                    f"Session {record.name!r} is running with another env. "
-                    "Send the same env, or none, or use reset to start it again."
-                )
-            record.env = env
+        self._change_env(record.env if env is None else env)
+        record.idle_timeout = self._settings.idle_timeout
         if reset:
             record.deaths = 0
-            record.clear_news()
-        if record.deaths > 1:
-            raise Conflict(f"{TOO_MANY_RESTARTS}. Use reset to start it again.")
-        record.idle_timeout = self._settings.idle_timeout
+            self.clear_notices()
         if reset or not self.kernel:
             record.started = time.time()
         if not self.kernel:
-            return self.adopt(await self._launcher.start(record))
+            return self._adopt(await self._setup.start(record))
         if reset:
-            await self._launcher.restart(self.kernel, record)
+            return self._adopt(await self._setup.restart(self.kernel, record))
         return self.kernel
 
-    def adopt(self, kernel: Kernel) -> Kernel:
-        self.kernel = kernel
-        self.record.kernel, self.record.gateway = kernel.id, self._launcher.backend.key
-        self.record.idle_timeout = self._settings.idle_timeout
-        return kernel
-
     async def reconnect(self) -> None:
-        """Find out how the kernel stands, if there is one. It is left idle, or given up."""
-        record, kernel = self.record, self.kernel
-        if not record.kernel:
-            return
-        current = self._launcher.backend.gateway  # The pool acquired it for this turn.
-        if (
-            kernel
-            and kernel.gateway is current
-            and kernel.connection.is_usable
-            and not record.running
-        ):
-            return
-        if kernel and kernel.connection.death:
-            await self.tend_death()
-            return
-        was_running = record.running
-        if await self._reattach() and was_running:
-            record.tell(
-                "The previous call was cut off with its controller. Its cell has been stopped, "
-                "and may have run in part."
-            )
+        """Find out how the kernel stands. The session is left IDLE, or with NO_KERNEL."""
+        self._observe()
+        match self.state:
+            case SessionState.DEAD:
+                await self._recover_between_calls()
+            case SessionState.DETACHED:
+                await self._reattach()
+            case SessionState.CUT_OFF:
+                if await self._reattach():
+                    self.add_notice(losses.CUT_OFF)
 
-    async def tend_death(self) -> None:
-        """See to a kernel that died between calls. This starts no gateway."""
-        if self.kernel and (death := self.kernel.connection.death):
-            await self._recover(f"the kernel died between calls: {death}")
-
-    async def run(
-        self,
-        code: str,
-        stop: Stop,
-        on_output: OnOutput,
-        *,
-        seconds: float,
-        label: str,
-        is_first: bool,
-        history: bool = True,
-        notebook: bool = False,
-    ) -> Execution:
-        """Run one cell. `label` says, for a later notice, which one it was."""
+    async def check_idle(self) -> None:
+        """Between calls: end it if it is due to end, or rescue it. This starts no gateway."""
         record = self.record
-        terms = lease_of(record) | {
-            "limit": seconds + self._settings.interrupt_grace + GATEWAY_PATIENCE,
-            "label": label,
-            "rescue": self._settings.rescue and not self.is_one_off,
-            "notebook": notebook,
-        }
-        # A later cell would find none of what the earlier ones did, so it is not sent again.
-        for may_retry in (is_first, False):
-            kernel = self.kernel or await self.prepare()
-            record.running = True
-            self.save()
-            try:
-                execution = await kernel.run(code, stop, on_output, history=history, terms=terms)
-            except Exception:  # The output could not be taken, and the cell may still be running.
-                await self._settle(Execution(disconnected=True), "in mid-cell")
-                raise
-            # Our gateway delivers all that a kernel said before it tells of its death.
-            never_ran = kernel.gateway.is_ours and execution.death and not execution.started
-            await self._settle(execution, "between calls" if never_ran else "in mid-cell")
-            if not (never_ran and may_retry and not stop.reason and record.deaths < 2):
-                break
-        return execution
+        self._observe()
+        if record.is_forgotten:
+            await self.close()
+        elif record.gateway != self._backend.key:
+            return  # The gateway's lease ends it, unless a process with those settings does.
+        elif record.is_expired:
+            await self.end(losses.idle(record.idle_timeout))
+        elif self.state is SessionState.DEAD:
+            await self._recover_between_calls()
+        elif self.kernel and self.state is not SessionState.IDLE:
+            # A gateway that does not answer may be back, with this kernel, by the next call.
+            gateway = await self._backend.health()
+            if gateway and self.kernel.id not in await gateway.kernels([self.kernel.id]):
+                await self.end(losses.GATEWAY_GONE)
 
-    async def end(self, cause: str | None = None) -> None:
+    # Running cells
+
+    def begin_call(self, code: str) -> None:
+        """Count a call, whose first cell is `code`."""
+        record = self.record
+        record.calls += 1
+        beginning = " ".join(code[: 4 * BEGINNING_CHARS].split())
+        if len(beginning) > BEGINNING_CHARS:
+            beginning = beginning[:BEGINNING_CHARS] + "..."
+        earlier = record.recent_calls[1 - MAX_RECENT_CALLS :]
+        record.recent_calls = [*earlier, RecentCall(record.calls, 0, beginning)]
+
+    async def send(
+        self, code: str, stop: Stop, seconds: float, *, history: bool, is_notebook: bool
+    ) -> RunningCell:
+        """Begin the call's next cell. The caller reads it, finishes it, and then calls `settle`."""
+        kernel, record = self.kernel or await self.prepare(), self.record
+        number, cells, beginning = record.recent_calls[-1]
+        record.recent_calls[-1] = RecentCall(number, cells + 1, beginning)
+        options = self._options(Position(number, cells + 1))
+        options.kill_after = seconds + self._settings.interrupt_grace + KILL_MARGIN_SECONDS
+        options.notebook = is_notebook
+        self._become(SessionState.RUNNING)
+        self.save()  # If this process is killed, the next one must know to stop the cell.
+        return await kernel.send(code, stop, options, history=history)
+
+    async def settle(self, cell: RunningCell) -> None:
+        """Take in how a cell ended. Afterwards its code is not running, or a notice says so."""
+        execution = cell.execution
+        if cell.never_ran:
+            self._uncount_cell()
+        if execution.killed:
+            await self._recover(losses.KILLED, in_mid_cell=True, counts=False)
+        elif execution.death:
+            when = "between calls" if cell.never_ran else "in mid-cell"
+            cause = losses.died(when, execution.death)
+            await self._recover(cause, in_mid_cell=not cell.never_ran)
+        elif execution.disconnected:
+            await self._stop_lost_cell()
+        else:
+            self._become(SessionState.IDLE)
+            self.record.deaths = 0
+
+    # Checkpoints
+
+    async def change_checkpoints(self, action: Action, name: str) -> None:
+        """Take, delete or restore one. Raises `Conflict` with the gateway's reason."""
+        assert self.kernel
+        await self.kernel.act(action, name)
+        self._note_checkpoints(self.kernel.model.checkpoints)
+        if action == "restore":
+            self._change_env(self.record.checkpoint_envs.get(name, self.record.env))
+            self._note_replacement()
+            self.record.deaths = 0
+            self.clear_notices()
+
+    async def refresh_checkpoints(self) -> list[str]:
+        """Their names. One can be killed, as for memory, without a word to this process."""
+        if self.kernel and self.record.checkpoints:
+            self._note_checkpoints((await self.kernel.gateway.kernel(self.kernel.id)).checkpoints)
+        return self.record.checkpoints
+
+    async def become_fork(self, kernel: Kernel, origin: Record) -> None:
+        """Take over a kernel that was forked from that of `origin`."""
+        await self.close()
+        record = self.record
+        record.env, record.calls = origin.env, origin.calls
+        record.idle_timeout = self._settings.idle_timeout
+        options = self._options(Position(origin.calls))
+        self._adopt(await self._setup.enter_fork(kernel, record, options))
+
+    # Ending
+
+    async def end(self, cause: Cause | None = None) -> None:
         """End the kernel. Without a cause, it is what the caller asked for."""
         record, kernel, self.kernel = self.record, self.kernel, None
         if not record.kernel:
             return
-        if self._before_ending:
-            await self._before_ending()
-        await self._launcher.end(record, kernel)
-        record.kernel, record.running, record.checkpoints, record.collected = None, False, [], {}
+        await self._setup.end(record, kernel)
+        self._become(SessionState.NO_KERNEL)
+        record.kernel = None
+        self._note_checkpoints([])
+        self.note_collected("", {}, {})
         if cause:
-            record.tell(f"Earlier variables are lost: {cause}.", "lost")
+            self.add_notice(losses.variables_lost(cause), "lost")
 
     async def close(self) -> None:
         """End the kernel, and forget that there was one."""
         await self.end()
         self.record = Record(name=self.record.name, cwd=self.record.cwd)
 
-    @contextmanager
-    def before_ending(self, action: Callable[[], Awaitable[None]]) -> Iterator[None]:
-        self._before_ending = action
-        try:
-            yield
-        finally:
-            self._before_ending = None
-
     def disconnect(self) -> None:
+        """Leave the kernel running, for whichever process next calls the session."""
         if self.kernel:
             self.kernel.connection.close()
         self.kernel = None
+        if self.state is SessionState.IDLE:
+            self._become(SessionState.DETACHED)
 
-    def idle_cause(self) -> str:
-        seconds = f"{self.record.idle_timeout:g} seconds"
-        return f"the session was idle for more than {seconds} (the `idle_timeout` setting)"
+    # Changes of state
 
-    async def _settle(self, execution: Execution, when: str) -> None:
-        record = self.record
-        if execution.killed:
-            await self._recover("the cell would not stop, so its kernel was killed", counts=False)
-        elif execution.death:
-            await self._recover(f"the kernel died {when}: {execution.death}")
-        elif execution.disconnected:
-            try:
-                if await self._reattach():
-                    record.tell(
-                        "The connection to the gateway was lost, so the cell was stopped. It may "
-                        "have run in part or in full, and some output may be missing."
-                    )
-            except GatewayError as error:
-                cause = "the gateway was lost in mid-cell, so the cell could not be stopped"
-                await self.end(f"{cause}. {error}".rstrip("."))
-        else:
-            record.running, record.deaths = False, 0
+    def _become(self, state: SessionState) -> None:
+        self.state = self.state.to(state)
+        self.record.running = state in (SessionState.RUNNING, SessionState.CUT_OFF)
+        if state is SessionState.IDLE:
+            self.record.turn = secrets.token_hex(4)
+
+    def _observe(self) -> None:
+        """Take in what an idle connection has heard."""
+        if self.state is not SessionState.IDLE or not self.kernel:
+            return
+        if self.kernel.connection.death:
+            self._become(SessionState.DEAD)
+        elif self.kernel.connection.is_closed or self.kernel.gateway is not self._backend.gateway:
+            self._become(SessionState.DETACHED)
+
+    def _adopt(self, ready: Ready) -> Kernel:
+        record, self.kernel = self.record, ready.kernel
+        record.kernel, record.gateway = ready.kernel.id, self._backend.key
+        record.sender = ready.sender
+        self._note_replacement()
+        self._become(SessionState.IDLE)
+        for notice in ready.notices:
+            self.add_notice(notice)
+        return ready.kernel
+
+    async def _stop_lost_cell(self) -> None:
+        """The connection broke, or was given up, while the cell ran."""
+        self._become(SessionState.CUT_OFF)
+        is_silent = self.kernel and self.kernel.gateway.api.is_silent
+        if is_silent and not await self._backend.can_stop_code():
+            self.add_notice(losses.GATEWAY_SILENT)
+            return
+        try:
+            if await self._reattach():
+                self.add_notice(losses.CONNECTION_LOST)
+        except GatewayError as error:
+            await self.end(losses.gateway_lost(str(error)))
 
     async def _reattach(self) -> bool:
-        """True if the kernel is still there, with its variables."""
+        """Connect, and stop any cell that is running. True if the variables are still there."""
         record = self.record
-        self.disconnect()
-        if record.gateway != self._launcher.backend.key:
-            await self.end("the session was started on another gateway, with other settings")
+        if self.kernel:
+            self.kernel.connection.close()
+        if record.gateway != self._backend.key:
+            self.kernel = None
+            await self.end(losses.OTHER_GATEWAY)
             return False
-        kernel = self.kernel = await self._launcher.attach(str(record.kernel))
+        kernel = self.kernel = await self._setup.attach(str(record.kernel))
         if not kernel:
-            was_idle = record.is_expired and not record.running
-            await self.end(self.idle_cause() if was_idle else GATEWAY_GONE)
+            was_idle = record.is_expired and self.state is SessionState.DETACHED
+            await self.end(losses.idle(record.idle_timeout) if was_idle else losses.GATEWAY_GONE)
             return False
-        is_busy = kernel.model.get("execution_state") == "busy"
-        if kernel.connection.is_usable and (
-            is_busy or record.running or not kernel.gateway.is_ours
-        ):
-            probe = await kernel.wait_until_idle(interrupt=is_busy or record.running)
+        was_cut_off = self.state is SessionState.CUT_OFF
+        may_be_busy = was_cut_off or kernel.model.execution_state == "busy"
+        is_exact = kernel.gateway.can(Capability.EXACT_STATE)
+        if kernel.connection.is_usable and (may_be_busy or not is_exact):
+            probe = await kernel.wait_until_idle(interrupt=may_be_busy)
             if probe.killed:
-                await self._recover(
-                    "a cell that was cut off would not stop, and was killed", counts=False
-                )
+                await self._recover(losses.KILLED_AFTER_CUT_OFF, was_cut_off, counts=False)
                 return False
             if probe.disconnected:
-                await self.end(GATEWAY_GONE)
+                await self.end(losses.GATEWAY_GONE)
                 return False
-            if not kernel.gateway.is_ours and probe.sender != record.sender:
-                kernel.connection.death = UNEXPLAINED
+            if not is_exact and probe.sender != record.sender:
+                kernel.connection.death = UNEXPLAINED  # The gateway has restarted it.
         if kernel.connection.death:
-            await self._recover(f"the kernel died: {kernel.connection.death}")
+            when = "in mid-cell" if was_cut_off else "between calls"
+            await self._recover(losses.died(when, kernel.connection.death), was_cut_off)
             return False
-        record.running = False
+        self._become(SessionState.IDLE)
         return True
 
-    async def _recover(self, cause: str, *, counts: bool = True) -> None:
+    async def _recover_between_calls(self) -> None:
+        death = self.kernel.connection.death if self.kernel else None
+        await self._recover(losses.died("between calls", death or UNEXPLAINED), in_mid_cell=False)
+
+    async def _recover(self, cause: Cause, in_mid_cell: bool, *, counts: bool = True) -> None:
         """The kernel's process is gone. Go back to its rescue copy, or else say what is lost."""
-        record, kernel = self.record, self.kernel
-        record.running = False
-        if kernel and kernel.gateway.is_ours:
+        self._become(SessionState.DEAD)
+        record, kernel, no_rescue = self.record, self.kernel, None
+        if kernel and kernel.gateway.can(Capability.CHECKPOINTS) and not self.is_one_off:
             try:
-                label = await kernel.replace_process("restore")
+                await kernel.act("restore")
             except Conflict as refusal:
-                why = refusal if self._settings.rescue else "the `rescue` setting is off"
-                cause += "" if self.is_one_off else f". There was no rescue copy: {why}"
+                no_rescue = str(refusal) if self._settings.rescue else "the `rescue` setting is off"
             except GatewayError:
                 pass
             else:
-                back_to = f"Variables were restored to how they stood after {label}"
-                record.tell(f"{back_to}, since {cause}. Files were not rolled back.", "restored")
+                notice = losses.variables_restored(
+                    cause, record, kernel.model.position, in_mid_cell
+                )
+                self.add_notice(notice, "restored")
+                self._note_replacement()
+                self._become(SessionState.IDLE)
                 return
-        record.deaths += counts
+        if counts:
+            record.deaths += 1
         if kernel and record.checkpoints:
             with suppress(GatewayError, Conflict):
-                await self._launcher.restart(kernel, record)
-                kept = ", ".join(record.checkpoints)
-                record.tell(
-                    f"Earlier variables are lost: {cause}. Checkpoints remain: {kept}.", "lost"
-                )
-                return
-        await self.end(cause)
+                self._adopt(await self._setup.restart(kernel, record))
+                self._note_checkpoints(kernel.model.checkpoints)
+        if self.state is SessionState.DEAD:
+            await self.end()
+        self.add_notice(losses.variables_lost(cause, no_rescue, record.checkpoints), "lost")
+
+    def _note_replacement(self) -> None:
+        """The variables have been put back or reset, maybe before a call has run anything."""
+        record = self.record
+        has_yet_to_run = bool(record.recent_calls) and not record.recent_calls[-1].cells
+        record.replaced_after = record.calls - 1 if has_yet_to_run else record.calls
+
+    def _uncount_cell(self) -> None:
+        call = self.record.recent_calls[-1]
+        self.record.recent_calls[-1] = call._replace(cells=call.cells - 1)
+
+    def _options(self, position: Position) -> ExecutionOptions:
+        options = options_for(self.record)
+        options.position = position
+        options.rescue = self._settings.rescue and not self.is_one_off
+        return options
+
+    def _change_env(self, env: dict[str, str]) -> None:
+        record = self.record
+        if env != record.env:
+            envs = dict.fromkeys(record.checkpoints, record.env) | record.checkpoint_envs
+            record.env, record.checkpoint_envs = env, envs
+
+    def _note_checkpoints(self, names: list[str]) -> None:
+        record = self.record
+        record.checkpoints = names
+        record.checkpoint_envs = {
+            name: env for name, env in record.checkpoint_envs.items() if name in names
+        }

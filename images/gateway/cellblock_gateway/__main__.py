@@ -9,7 +9,6 @@ import time
 import traceback
 from collections.abc import Callable
 from contextlib import suppress
-from functools import partial
 from itertools import pairwise
 from types import ModuleType
 
@@ -21,7 +20,7 @@ PROXY_PORT = 3128
 TETHER_SECONDS = 30
 
 
-def run_gateway(link: socket.socket) -> None:
+def run_gateway(fork_server: socket.socket, command_server: socket.socket) -> None:
     # Kernel Gateway imports these two to read a seed notebook and to pick a port. Ours has neither,
     # and starts sooner with a blank in their place.
     blank = sys.modules["nbformat"] = sys.modules["jupyter_server.serverapp"] = ModuleType("blank")
@@ -31,7 +30,7 @@ def run_gateway(link: socket.socket) -> None:
 
     from cellblock_gateway.server.app import main
 
-    main(link)
+    main(fork_server, command_server)
 
 
 def run_fork_server(shared_memory: int, link: socket.socket) -> None:
@@ -50,9 +49,14 @@ def hide_shared_memory() -> int:
     return listing
 
 
-def run_relay(unused: socket.socket) -> None:
+def run_command_server(link: socket.socket) -> None:
+    from cellblock_gateway.commands.server import main
+
+    main(link)
+
+
+def run_relay() -> None:
     """Clients want a proxy on a port. The proxy's container offers only a Unix socket."""
-    unused.close()
     port = f"TCP-LISTEN:{PROXY_PORT},bind=127.0.0.1,reuseaddr,nodelay,backlog=128"
     port += ",fork,max-children=128"
     proxy = "UNIX-CONNECT:/egress/proxy.sock,retry=100,interval=0.05"
@@ -72,14 +76,14 @@ def hold_tether(path: str) -> None:
     tether.detach()
 
 
-def start(
-    run: Callable[[socket.socket], None], link: socket.socket, uid: int, gid: int, *keep: int
-) -> int:
-    """The child inherits no descriptor but the standard ones, `link` and `keep`."""
+def start(run: Callable[..., None], uid: int, gid: int, *inherited: socket.socket | int) -> int:
+    """Fork a child that has no capabilities, and no descriptors but the standard ones and
+    `inherited`, which are the arguments of `run`. Returns its pid."""
     if pid := os.fork():
         return pid
     try:
-        for below, above in pairwise([2, *sorted([link.fileno(), *keep]), 1024]):
+        kept = [each if isinstance(each, int) else each.fileno() for each in inherited]
+        for below, above in pairwise([2, *sorted(kept), 1024]):
             os.closerange(below + 1, above)
         os.setgroups([])
         os.setgid(gid)
@@ -87,7 +91,7 @@ def start(
         linux.drop_capabilities()  # setuid(0) keeps them.
         with suppress(OSError):  # Not every runtime has seccomp. `doctor` tells.
             linux.forbid_limiting_others()
-        run(link)
+        run(*inherited)
     except BaseException:
         traceback.print_exc()
         os._exit(1)
@@ -99,10 +103,11 @@ def main() -> int:
     if uid == GATEWAY_UID:
         sys.exit(f"The workspace belongs to uid {GATEWAY_UID}, which the gateway needs for itself.")
     gc.disable()  # Until the children have done their imports, which make little garbage.
-    gateway_end, server_end = socket.socketpair()
+    to_fork_server, fork_server_end = socket.socketpair()
+    to_command_server, command_server_end = socket.socketpair()
     names = {}
     if os.environ.get("CELLBLOCK_ALLOW_HOSTS"):
-        names[start(run_relay, gateway_end, GATEWAY_UID, GATEWAY_UID)] = "relay to the proxy"
+        names[start(run_relay, GATEWAY_UID, GATEWAY_UID)] = "relay to the proxy"
         url = f"http://127.0.0.1:{PROXY_PORT}"
         variables = {"http_proxy": url, "https_proxy": url, "no_proxy": "localhost,127.0.0.1,::1"}
         os.environ |= variables | {name.upper(): value for name, value in variables.items()}
@@ -110,8 +115,9 @@ def main() -> int:
         hold_tether(path)
     listing = hide_shared_memory()
     names |= {
-        start(partial(run_fork_server, listing), server_end, uid, gid, listing): "fork server",
-        start(run_gateway, gateway_end, GATEWAY_UID, GATEWAY_UID): "gateway",
+        start(run_fork_server, uid, gid, listing, fork_server_end): "fork server",
+        start(run_command_server, uid, gid, command_server_end): "command server",
+        start(run_gateway, GATEWAY_UID, GATEWAY_UID, to_fork_server, to_command_server): "gateway",
     }
     signal.signal(signal.SIGTERM, lambda *_: os._exit(0))
     pid, status = os.wait()

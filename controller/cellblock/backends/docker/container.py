@@ -15,6 +15,7 @@ from cellblock.backends.docker.engine import engine, remove_labelled
 from cellblock.backends.docker.image import ensure_image, image_tag
 from cellblock.errors import GatewayError, NotFound
 from cellblock.gateway.gateway import Gateway
+from cellblock.gateway.protocol import Capability
 from cellblock.log import phase
 from cellblock.storage import locked, private_folder
 from cellblock.workspace import Protected
@@ -54,6 +55,16 @@ class DockerBackend(SharedBackend):
         if not (record := self.record()) or not await self.health():
             raise NotFound("No gateway is running for this workspace.")
         return await in_background(partial(read, record.handle))
+
+    async def can_stop_code(self) -> bool:
+        """Nothing runs in a paused container, and whoever paused it wants it kept."""
+
+        def is_paused(container: str) -> bool:
+            with engine() as api:
+                return bool(api.containers(filters={"id": container, "status": "paused"}))
+
+        record = self.record()
+        return record is None or not await in_background(partial(is_paused, record.handle))
 
     async def close(self) -> None:
         await super().close()
@@ -146,7 +157,7 @@ class DockerBackend(SharedBackend):
             gateway = await super()._started(record)
         finally:
             self._stop_listening()
-        if not gateway.is_ours:
+        if not gateway.can(Capability.CONTAINED):
             raise GatewayError("The `image` setting must name an image built on cellblock's own.")
         return gateway
 

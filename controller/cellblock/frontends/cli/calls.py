@@ -2,13 +2,12 @@
 
 import asyncio
 import os
-import re
 from typing import Any
 
 from cellblock.errors import InvalidRequest
 from cellblock.frontends.cli import streams
 from cellblock.frontends.cli.album import Album
-from cellblock.frontends.cli.client import Client, show
+from cellblock.frontends.cli.client import Client, own_session_name, show
 from cellblock.frontends.cli.options import given
 from cellblock.frontends.cli.streams import STDERR, STDOUT
 from cellblock.models.calls import MAX_CODE_CHARS, Chunk, Progress, Result
@@ -53,23 +52,24 @@ async def call(
     operation: Operation[Any, Result] = BASH if bash else EXECUTE
     what: dict[str, Any] = {"command": cells[0]["code"]} if bash else {"cells": cells}
     album = Album(client.settings, images)
-    async with client.session(session) as name:
-        request = operation.request.of(session=name, **what, **where)
-        if given.as_json:
-            result = await client.follow(operation, request, _ignore)
-            show(result)
-            streams.note("\n".join(map(album.save, result.images if images else ())))
-        elif os.isatty(STDOUT):
-            from cellblock.frontends.cli.live import Block, CallView
+    # Even a call that keeps nothing has a name, by which a signal can interrupt it.
+    name = own_session_name() if session is None else session
+    request = operation.request.of(session=name, keep=session is not None, **what, **where)
+    if given.as_json:
+        result = await client.follow(operation, request, _ignore)
+        show(result)
+        streams.note("\n".join(map(album.save, result.images if images else ())))
+    elif os.isatty(STDOUT):
+        from cellblock.frontends.cli.live import Block, CallView
 
-            language = "bash" if bash else "python"
-            blocks = [Block(RUN_LINES, expand, language=language, **cell) for cell in cells]
-            with CallView(blocks, album, is_kept=bool(session)) as view:
-                result = view.result = await client.follow(operation, request, view.take)
-        else:
-            plain = Plain()
-            result = await client.follow(operation, request, plain.take)
-            plain.finish([*map(album.save, result.images), *notices(result, is_kept=bool(session))])
+        language = "bash" if bash else "python"
+        blocks = [Block(RUN_LINES, expand, language=language, **cell) for cell in cells]
+        with CallView(blocks, album) as view:
+            result = view.result = await client.follow(operation, request, view.take)
+    else:
+        plain = Plain()
+        result = await client.follow(operation, request, plain.take)
+        plain.finish([*map(album.save, result.images), *notices(result)])
     return result
 
 
@@ -95,13 +95,9 @@ class Plain:
             streams.note("\n" * self._is_mid_line + "\n".join(lines))
 
 
-def notices(result: Result, *, is_kept: bool) -> list[str]:
-    """Notices speak of the result's text, and of a session. A command shows another part
-    of the output, and its session may end with it. The controller cannot know that: a command
-    always has a session, so that a signal can interrupt it."""
-    texts = [_whole_output(each) if each.code == "output_cut" else each for each in result.notices]
-    of_later_calls = r" Earlier state is kept[^.]*\.| There was no rescue copy.*"
-    return texts if is_kept else [re.sub(of_later_calls, "", text) for text in texts]
+def notices(result: Result) -> list[str]:
+    """A command shows another part of the output than the result's text has."""
+    return [_whole_output(each) if each.code == "output_cut" else each for each in result.notices]
 
 
 def _whole_output(cut: Notice) -> str:

@@ -86,8 +86,8 @@ class Client:
 
     @asynccontextmanager
     async def session(self, name: str | None) -> AsyncIterator[str]:
-        """The named session, or one that ends here: only a session can be interrupted."""
-        own = f"~cli-{secrets.token_hex(8)}"
+        """The named session, or one that ends here."""
+        own = own_session_name()
         try:
             yield own if name is None else name
         finally:
@@ -109,6 +109,10 @@ class Client:
             await self.transport.perform(INTERRUPT, running)
             await asyncio.wait([work], timeout=SECONDS_TO_STOP)
         work.cancel()
+
+
+def own_session_name() -> str:
+    return f"~cli-{secrets.token_hex(8)}"
 
 
 def ask(operation: Operation[Asked, Answer], **fields: Any) -> Answer:

@@ -175,9 +175,8 @@ class Unbroken:
 
 
 class CallView:
-    def __init__(self, blocks: list[Block], album: Album, *, is_kept: bool = True) -> None:
+    def __init__(self, blocks: list[Block], album: Album) -> None:
         self.result: Result | None = None
-        self._is_kept = is_kept
         self._blocks, self._album, self._current = blocks, album, 0
         for number, block in enumerate(blocks if len(blocks) > 1 else (), 1):
             block.title = f"[{number}/{len(blocks)}] {block.title}".strip()
@@ -197,7 +196,7 @@ class CallView:
                 block.status = "cancelled" if block.status == "running" else block.status
                 if block.status != "pending":
                     block.print(self._console, self._album)
-            for notice in notices(self.result, is_kept=self._is_kept) if self.result else ():
+            for notice in notices(self.result) if self.result else ():
                 lines = textwrap.wrap(notice, self._console.width, **WHOLE_WORDS)
                 self._console.print(Unbroken("\n".join(lines), "yellow"), crop=False)
 

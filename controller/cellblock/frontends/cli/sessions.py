@@ -58,6 +58,12 @@ def restore(session: SessionName, name: Name, cwd: Cwd = None) -> None:
     perform("RESTORE", session=_existing(session), name=name, cwd=cwd)
 
 
+@command(app, "delete-checkpoint")
+def delete_checkpoint(session: SessionName, name: Name, cwd: Cwd = None) -> None:
+    """Free checkpoint NAME, and the memory that it holds."""
+    perform("DELETE_CHECKPOINT", session=_existing(session), name=name, cwd=cwd)
+
+
 @command(app)
 def fork(session: SessionName, name: Name, cwd: Cwd = None) -> None:
     """Make a second session, NAME, with the same variables."""

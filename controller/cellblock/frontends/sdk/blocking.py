@@ -2,37 +2,51 @@
 
 import atexit
 from collections.abc import Generator
-from typing import Self, Unpack
+from typing import Self, TypeVar, Unpack
 
 from cellblock.frontends.sdk.arguments import AnyPath, Cells
 from cellblock.frontends.sdk.bridge import Blocking, Bridge, blocking
 from cellblock.frontends.sdk.sandbox import AsyncSandbox
-from cellblock.frontends.sdk.session import AsyncSession
+from cellblock.frontends.sdk.session import AsyncSession, AsyncSessionMethods
 from cellblock.frontends.sdk.stores import AsyncArtifacts, AsyncFiles, AsyncNotebooks
 from cellblock.frontends.tools import AsyncTools
 from cellblock.models.calls import Progress, Result
 from cellblock.settings import SettingKeywords
 
+InnerT = TypeVar("InnerT", bound=AsyncSessionMethods, covariant=True)
 
-class Session(Blocking[AsyncSession]):
-    run = blocking(AsyncSession.run)
-    bash = blocking(AsyncSession.bash)
-    interrupt = blocking(AsyncSession.interrupt)
-    checkpoint = blocking(AsyncSession.checkpoint)
-    restore = blocking(AsyncSession.restore)
-    close = blocking(AsyncSession.close)
 
-    @property
-    def name(self) -> str:
-        return self._inner.name
+class SessionMethods(Blocking[InnerT]):
+    """`AsyncSessionMethods` for sync code."""
+
+    run = blocking(AsyncSessionMethods.run)
+    bash = blocking(AsyncSessionMethods.bash)
+    interrupt = blocking(AsyncSessionMethods.interrupt)
+    checkpoint = blocking(AsyncSessionMethods.checkpoint)
+    restore = blocking(AsyncSessionMethods.restore)
+    delete_checkpoint = blocking(AsyncSessionMethods.delete_checkpoint)
 
     def stream(
         self, cells: Cells, *, timeout: float | None = None, reset: bool = False
     ) -> Generator[Progress | Result, None, None]:
+        """As `run`, but yields chunks, displays and cell states as they come, and last the
+        `Result`. Closing the generator stops the call."""
         return self._bridge.iterate(self._inner.stream(cells, timeout=timeout, reset=reset))
 
     def fork(self, name: str) -> "Session":
-        return Session(blocking(AsyncSession.fork)(self, name), self._bridge)
+        """A second session, which starts with the variables of this one. Raises `Conflict`."""
+        return Session(blocking(AsyncSessionMethods.fork)(self, name), self._bridge)
+
+
+class Session(SessionMethods[AsyncSession]):
+    """A name, a cwd and an env, from `Sandbox.session`. The first call starts its kernel."""
+
+    close = blocking(AsyncSession.close)
+
+    @property
+    def name(self) -> str:
+        """That of a session which was given none starts with `~`."""
+        return self._inner.name
 
     def __enter__(self) -> Self:
         return self
@@ -42,6 +56,8 @@ class Session(Blocking[AsyncSession]):
 
 
 class Artifacts(Blocking[AsyncArtifacts]):
+    """`Sandbox.artifacts`: stored output, and the files that code put in $ARTIFACTS."""
+
     read = blocking(AsyncArtifacts.read)
     page = blocking(AsyncArtifacts.page)
     download = blocking(AsyncArtifacts.download)
@@ -50,6 +66,8 @@ class Artifacts(Blocking[AsyncArtifacts]):
 
 
 class Files(Blocking[AsyncFiles]):
+    """`Sandbox.files`: the files of the workspace."""
+
     put = blocking(AsyncFiles.put)
     get = blocking(AsyncFiles.get)
     download = blocking(AsyncFiles.download)
@@ -57,6 +75,8 @@ class Files(Blocking[AsyncFiles]):
 
 
 class Notebooks(Blocking[AsyncNotebooks]):
+    """`Sandbox.notebooks`: read, edit and run Jupyter notebooks."""
+
     edit = blocking(AsyncNotebooks.edit)
     read = blocking(AsyncNotebooks.read)
     create = blocking(AsyncNotebooks.create)
@@ -64,12 +84,20 @@ class Notebooks(Blocking[AsyncNotebooks]):
 
 
 class Tools(Blocking[AsyncTools]):
+    """`Sandbox.tools`: the tools for a model, in plain function calling."""
+
     definitions = blocking(AsyncTools.definitions)
     call = blocking(AsyncTools.call)
 
 
-class Sandbox(Blocking[AsyncSandbox]):
-    """`AsyncSandbox` for sync code. Any thread may call it, even inside a running event loop."""
+class Sandbox(SessionMethods[AsyncSandbox]):
+    """A place to run code, with `workspace` (by default the current folder) as its files.
+
+        with Sandbox("project", memory="2g") as box:
+            print(box.run("6 * 7").text)
+
+    It is `AsyncSandbox` for sync code. Any thread may call it, even inside a running event loop.
+    """
 
     sessions = blocking(AsyncSandbox.sessions)
     warm_up = blocking(AsyncSandbox.warm_up)
@@ -84,14 +112,11 @@ class Sandbox(Blocking[AsyncSandbox]):
         self.files = Files(self._inner.files, self._bridge)
         self.notebooks = Notebooks(self._inner.notebooks, self._bridge)
         self.tools = Tools(self._inner.tools, self._bridge)
-        own = Session(self._inner._own, self._bridge)
-        self.run, self.stream, self.bash = own.run, own.stream, own.bash
-        self.interrupt, self.checkpoint = own.interrupt, own.checkpoint
-        self.restore, self.fork = own.restore, own.fork
         atexit.register(self.close)
 
     @classmethod
     def connect(cls, url: str, token: str | None = None) -> Self:
+        """The same interface, against the server at `url`. `token` defaults to the setting."""
         return cls(url=url or "", token=token)
 
     def session(
@@ -101,9 +126,11 @@ class Sandbox(Blocking[AsyncSandbox]):
         cwd: AnyPath | None = None,
         env: dict[str, str] | None = None,
     ) -> Session:
+        """A named session outlives this sandbox. One with no name is closed with it."""
         return Session(self._inner.session(name, cwd=cwd, env=env), self._bridge)
 
     def close(self) -> None:
+        """Stop running calls and end the unnamed sessions. Named ones, and the gateway, go on."""
         atexit.unregister(self.close)
         if self._bridge.is_open:
             try:

@@ -14,7 +14,7 @@ from cellblock.errors import InvalidRequest
 
 P = ParamSpec("P")
 T = TypeVar("T")
-Inner = TypeVar("Inner")
+Inner = TypeVar("Inner", covariant=True)
 
 CLOSED = "This sandbox has been closed, or belongs to another process. Open a new one."
 

@@ -1,6 +1,5 @@
 """`AsyncSandbox`, from which the rest of the SDK hangs."""
 
-import secrets
 from contextlib import suppress
 from typing import Any, Self, Unpack
 
@@ -8,7 +7,7 @@ from cellblock import log
 from cellblock.client.transport import transport_for
 from cellblock.errors import CellblockError, InvalidSetting
 from cellblock.frontends.sdk.arguments import AnyPath
-from cellblock.frontends.sdk.session import AsyncSession
+from cellblock.frontends.sdk.session import AsyncSession, AsyncSessionMethods
 from cellblock.frontends.sdk.stores import AsyncArtifacts, AsyncFiles, AsyncNotebooks
 from cellblock.frontends.tools import AsyncTools
 from cellblock.models import operations as ops
@@ -18,26 +17,29 @@ from cellblock.models.sessions import SessionInfo
 from cellblock.settings import SettingKeywords, Settings
 
 
-class AsyncSandbox:
-    """Any setting can be a keyword. Nothing starts until the first call, or `warm_up`."""
+class AsyncSandbox(AsyncSessionMethods):
+    """A place to run code, with `workspace` (by default the current folder) as its files.
+
+        async with AsyncSandbox("project", memory="2g") as box:
+            print((await box.run("6 * 7")).text)
+
+    `run` and the like use a session of the sandbox's own, and `session` gives others. Any setting
+    can be a keyword. Nothing starts until the first call, or `warm_up`. Raises `InvalidSetting`.
+    """
 
     def __init__(
         self, workspace: AnyPath | None = None, **settings: Unpack[SettingKeywords]
     ) -> None:
-        self.transport = transport_for(_settings({"workspace": workspace, **settings}))
-        self.artifacts = AsyncArtifacts(self.transport)
-        self.files = AsyncFiles(self.transport)
-        self.notebooks = AsyncNotebooks(self.transport)
-        self._unnamed: set[AsyncSession] = set()
-        self._own = self.session()
-        self.tools = AsyncTools(self.transport, self._own.name)
-        self.run, self.stream, self.bash = self._own.run, self._own.stream, self._own.bash
-        self.interrupt, self.checkpoint = self._own.interrupt, self._own.checkpoint
-        self.restore, self.fork = self._own.restore, self._own.fork
+        transport = transport_for(_settings({"workspace": workspace, **settings}))
+        super().__init__(transport, None, None, None, set())
+        self.artifacts = AsyncArtifacts(transport)
+        self.files = AsyncFiles(transport)
+        self.notebooks = AsyncNotebooks(transport)
+        self.tools = AsyncTools(transport, self._ref.session)
 
     @classmethod
     def connect(cls, url: str, token: str | None = None) -> Self:
-        """The same interface, against a controller that is running."""
+        """The same interface, against the server at `url`. `token` defaults to the setting."""
         return cls(url=url or "", token=token)
 
     def session(
@@ -48,11 +50,10 @@ class AsyncSandbox:
         env: dict[str, str] | None = None,
     ) -> AsyncSession:
         """A named session outlives this sandbox. One with no name is closed with it."""
-        if name is not None:
-            return AsyncSession(self.transport, name, cwd, env, set())
-        return AsyncSession(self.transport, f"~{secrets.token_hex(8)}", cwd, env, self._unnamed)
+        return AsyncSession(self.transport, name, cwd, env, self._unnamed_in_use)
 
     async def sessions(self) -> list[SessionInfo]:
+        """The live sessions: the named ones of any process, and this controller's unnamed."""
         return (await self.transport.perform(ops.LIST_SESSIONS, Nothing())).sessions
 
     async def warm_up(self) -> None:
@@ -60,6 +61,7 @@ class AsyncSandbox:
         await self.transport.perform(ops.WARM_UP, Nothing())
 
     async def gateway_status(self) -> GatewayStatus:
+        """Whether the gateway is running, and what it can do. This starts nothing."""
         return await self.transport.perform(ops.GATEWAY_STATUS, Nothing())
 
     async def stop_gateway(self) -> None:
@@ -67,10 +69,11 @@ class AsyncSandbox:
         await self.transport.perform(ops.STOP_GATEWAY, Nothing())
 
     async def close(self) -> None:
+        """Stop running calls and end the unnamed sessions. Named ones, and the gateway, go on."""
         await self.tools.close()
-        for session in list(self._unnamed):
+        for session in list(self._unnamed_in_use):
             with suppress(CellblockError):  # A controller that is out of reach ends them in time.
-                await session.close()
+                await session._close_session()
         await self.transport.close()
 
     async def __aenter__(self) -> Self:

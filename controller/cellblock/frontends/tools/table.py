@@ -82,6 +82,7 @@ _SESSION_ACTIONS: dict[str, Operation] = {
     "interrupt": ops.INTERRUPT,
     "checkpoint": ops.CHECKPOINT,
     "restore": ops.RESTORE,
+    "delete_checkpoint": ops.DELETE_CHECKPOINT,
     "fork": ops.FORK,
     "close": ops.CLOSE_SESSION,
 }

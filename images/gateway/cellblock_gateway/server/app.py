@@ -10,25 +10,26 @@ import secrets
 import socket
 import time
 from contextlib import suppress
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 import uvloop
 from jupyter_client.kernelspec import KernelSpecManager
 from jupyter_server.auth.identity import User
-from jupyter_server.base.handlers import APIHandler
 from kernel_gateway.auth.identity import GatewayIdentityProvider
 from kernel_gateway.gatewayapp import KernelGatewayApp
 from tornado import httpserver, netutil, web
 
-from cellblock_gateway.server import mounts
+from cellblock_gateway import protocol
+from cellblock_gateway.server import handlers, mounts
 from cellblock_gateway.server.connection import Connection
-from cellblock_gateway.server.forks import ForkRefused, ForkServer
+from cellblock_gateway.server.forks import ForkServerClient
 from cellblock_gateway.server.kernels import Kernels
+from cellblock_gateway.server.link import Link
 from cellblock_gateway.system import linux
 
 DOOR = Path("/run/cellblock/door")
-HOME = "/tmp/gateway"
 INSTANCE = secrets.token_hex(8)
 PATROL_SECONDS = 0.25
 
@@ -53,46 +54,16 @@ class KernelSpecs(KernelSpecManager):
     """The one kernel's metadata tells a controller what this gateway can do, and how it stands."""
 
     def get_all_specs(self) -> dict[str, Any]:
-        about = {
-            "instance": INSTANCE,
-            "capabilities": ["contained", "kill", "leases", "checkpoints"],
-            "landlock": linux.landlock_abi(),
-            "rescue_is_due": Gateway.instance().kernel_manager.rescue_is_due,
-            "mounts": mounts.current(),
-            "lost_mounts": mounts.lost(),
-        }
+        about = protocol.About(
+            instance=INSTANCE,
+            capabilities=list(protocol.Capability),
+            landlock=linux.landlock_abi(),
+            mounts=mounts.current(),
+            lost_mounts=mounts.lost(),
+        )
         spec = {"display_name": "Python 3", "language": "python", "argv": []}
-        spec_with_metadata = spec | {"metadata": {"cellblock": about}}
+        spec_with_metadata = spec | {"metadata": {protocol.METADATA_KEY: asdict(about)}}
         return {"python3": {"name": "python3", "spec": spec_with_metadata, "resources": {}}}
-
-
-class ActionHandler(APIHandler):
-    """What the Jupyter API has no words for."""
-
-    @web.authenticated
-    async def post(self, kernel_id: str, action: str) -> None:
-        kernels = self.kernel_manager
-        assert isinstance(kernels, Kernels)
-        kernel, name = kernels.find(kernel_id), (self.get_json_body() or {}).get("name")
-        label = None
-        try:
-            if action == "kill":
-                await kernel.process.kill()
-            elif action == "restart":
-                await kernels.restart_kernel(kernel_id)
-            elif action == "fork":
-                kernel = kernels.find(await kernels.fork_kernel(kernel))
-            else:
-                async with kernel.changing:
-                    if action == "restore":
-                        label = await kernel.restore(name)
-                    else:
-                        await kernel.checkpoint(str(name))
-        except ForkRefused as refusal:
-            self.set_status(409)
-            await self.finish({"message": str(refusal)})
-        else:
-            await self.finish(kernel.model() | {"label": label})
 
 
 class Gateway(KernelGatewayApp):
@@ -100,8 +71,7 @@ class Gateway(KernelGatewayApp):
 
     def init_webapp(self) -> None:
         super().init_webapp()
-        actions = r"/api/cellblock/kernels/([\w-]+)/(kill|checkpoint|restore|restart|fork)"
-        self.web_app.add_handlers(".*", [(actions, ActionHandler)])
+        self.web_app.add_handlers(".*", handlers.ROUTES)
 
     def init_http_server(self) -> None:
         # An engine in a VM cannot share a socket with the host, and is given another place for it.
@@ -113,7 +83,7 @@ class Gateway(KernelGatewayApp):
         """A signal ends this process, and with it the container. There is nothing to save."""
 
 
-async def serve(link: socket.socket) -> None:
+async def serve(fork_server: socket.socket, command_server: socket.socket) -> None:
     app = Gateway.instance(
         kernel_manager_class=Kernels,
         kernel_spec_manager_class=KernelSpecs,
@@ -123,7 +93,8 @@ async def serve(link: socket.socket) -> None:
         log_level="WARN",
     )
     app.initialize(["--JupyterWebsocketPersonality.list_kernels=True"])
-    app.kernel_manager.server = ForkServer(link)
+    app.kernel_manager.server = ForkServerClient(fork_server)
+    app.kernel_manager.command_server = Link(command_server)
     gc.freeze()
     gc.enable()
     print("The gateway is ready.", flush=True)
@@ -140,8 +111,6 @@ async def patrol(kernels: Kernels, idle_exit: float) -> None:
         await kernels.enforce_leases()
 
 
-def main(link: socket.socket) -> None:
-    os.mkdir(HOME, 0o700)
-    os.environ["HOME"] = HOME
+def main(fork_server: socket.socket, command_server: socket.socket) -> None:
     with asyncio.Runner(loop_factory=uvloop.new_event_loop) as runner:
-        runner.run(serve(link))
+        runner.run(serve(fork_server, command_server))

@@ -3,7 +3,8 @@
 import asyncio
 from typing import NamedTuple
 
-from cellblock_gateway.server.forks import Fork, ForkRefused, ForkServer
+from cellblock_gateway.protocol import Position
+from cellblock_gateway.server.forks import Fork, ForkRefused, ForkServerClient
 from cellblock_gateway.server.link import Link
 
 # Long enough that calls sent back to back never wait for a fork.
@@ -15,11 +16,11 @@ QUIET_SECONDS, RESCUE_BY_SECONDS = 0.02, 0.5
 
 class Checkpoint(NamedTuple):
     fork: Fork
-    label: str  # The client's words for the last thing that had run.
+    position: Position
 
 
 class Checkpoints:
-    def __init__(self, server: ForkServer) -> None:
+    def __init__(self, server: ForkServerClient) -> None:
         self._server = server
         self._named: dict[str, Checkpoint] = {}
         self._rescue: Checkpoint | None = None
@@ -31,8 +32,8 @@ class Checkpoints:
     def names(self) -> list[str]:
         return [name for name, kept in self._named.items() if not kept.fork.ended.done()]
 
-    async def take(self, name: str, kernel: Link, label: str) -> None:
-        checkpoint = Checkpoint(await self._server.fork(kernel), label)
+    async def take(self, name: str, kernel: Link, position: Position) -> None:
+        checkpoint = Checkpoint(await self._server.fork(kernel), position)
         self.drop(name)
         self._named[name] = checkpoint
 
@@ -57,7 +58,7 @@ class Checkpoints:
     def rescue_is_due(self) -> bool:
         return self._timer is not None or not (self._taking is None or self._taking.done())
 
-    def plan_rescue(self, kernel: Link, label: str) -> None:
+    def plan_rescue(self, kernel: Link, position: Position) -> None:
         loop = asyncio.get_running_loop()
         latest = loop.time() + RESCUE_BY_SECONDS
 
@@ -65,7 +66,7 @@ class Checkpoints:
             if loop.time() < min(self._server.last_request + QUIET_SECONDS, latest):
                 self._timer = loop.call_later(RESCUE_AFTER_SECONDS, begin)
             else:
-                self._taking = asyncio.create_task(self._take_rescue(kernel, label, self._timer))
+                self._taking = asyncio.create_task(self._take_rescue(kernel, position, self._timer))
 
         self.postpone_rescue()
         self._timer = loop.call_later(RESCUE_AFTER_SECONDS, begin)
@@ -87,9 +88,9 @@ class Checkpoints:
         for name in list(self._named):
             self.drop(name)
 
-    async def _take_rescue(self, kernel: Link, label: str, timer: object) -> None:
+    async def _take_rescue(self, kernel: Link, position: Position, timer: object) -> None:
         tag = await self._server.ask("enrol")
-        if self._timer is not timer:  # A request has come meanwhile, and `label` would be untrue.
+        if self._timer is not timer:  # A request has come, and `position` would be untrue.
             self._server.ask("end", tag=tag)
             return
         self._timer, era = None, self._era
@@ -98,7 +99,7 @@ class Checkpoints:
         except ForkRefused as refusal:
             self._why_no_rescue = str(refusal)  # An older copy is still better than none.
             return
-        obsolete: Checkpoint | None = Checkpoint(fork, label)
+        obsolete: Checkpoint | None = Checkpoint(fork, position)
         if era == self._era:
             obsolete, self._rescue = self._rescue, obsolete
         if obsolete:

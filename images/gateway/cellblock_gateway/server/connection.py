@@ -13,14 +13,14 @@ from jupyter_server.services.kernels.connection.base import (
 )
 from tornado.iostream import StreamClosedError
 
-from cellblock_gateway.server.kernel import Kernel
+from cellblock_gateway.server.kernel import KernelHandle
 from cellblock_gateway.server.relay import Message, publication
 
 
 class Connection(BaseKernelWebsocketConnection):
     @property
-    def kernel(self) -> Kernel:
-        assert isinstance(self.parent, Kernel)
+    def kernel(self) -> KernelHandle:
+        assert isinstance(self.parent, KernelHandle)
         return self.parent
 
     async def connect(self) -> None:

@@ -28,7 +28,7 @@ class Fork:
     ended: asyncio.Future[str]  # With the cause, once all that it started has been killed too.
 
 
-class ForkServer:
+class ForkServerClient:
     def __init__(self, sock: socket.socket) -> None:
         self.link = Link(sock)
         self.last_request = 0.0  # When any kernel was last asked to do something.

@@ -4,19 +4,22 @@ import asyncio
 import signal
 import time
 from collections.abc import Awaitable
-from datetime import UTC, datetime
 from typing import Any, Protocol
 
 import orjson
 from traitlets.config import Configurable
 
+from cellblock_gateway import protocol
+from cellblock_gateway.protocol import CellReport, ExecutionOptions, KernelModel, Position
+from cellblock_gateway.server import outbox
 from cellblock_gateway.server.checkpoints import Checkpoints
-from cellblock_gateway.server.forks import ForkServer
+from cellblock_gateway.server.forks import ForkServerClient
 from cellblock_gateway.server.link import Link
-from cellblock_gateway.server.provisioner import ForkProvisioner
-from cellblock_gateway.server.relay import Message
+from cellblock_gateway.server.process import ForkedProcess
+from cellblock_gateway.server.relay import Message, publication
 
 FIRST_LEASE_SECONDS = 10
+NOTHING_TO_REPORT = CellReport()
 
 
 class Client(Protocol):
@@ -24,31 +27,29 @@ class Client(Protocol):
     def hang_up(self) -> None: ...
 
 
-class Kernel(Configurable):
-    """A request's metadata may hold `cellblock`, an object with these optional keys.
+class KernelHandle(Configurable):
+    """One kernel id. A restore or a restart gives it a new process, and hangs up on its clients.
 
-    lease   seconds that the kernel outlives its last client
-    limit   seconds after which the request is killed, in case its client is no longer able to
-    label   how to describe, in a later notice, the state that this request leaves
-    rescue  whether to keep a rescue copy of that state
+    The `ExecutionOptions` of its latest cell say how long it outlives its clients, and whether it
+    keeps a rescue copy. `changing` is held while its process or its checkpoints are changed.
     """
 
-    process: ForkProvisioner
+    process: ForkedProcess
 
-    def __init__(self, kernel_id: str, family: str, server: ForkServer) -> None:
+    def __init__(self, kernel_id: str, scratch_id: str, server: ForkServerClient) -> None:
         super().__init__()
-        self.kernel_id, self.family = kernel_id, family
+        self.kernel_id, self.scratch_id = kernel_id, scratch_id
         self.checkpoints = Checkpoints(server)
         self.changing = asyncio.Lock()
         self._server = server
         self._clients: list[Client] = []  # The last one made the latest request, and gets output.
-        self._terms: dict[str, Any] = {"label": "the session's start"}
+        self._options = ExecutionOptions()
         self._last_seen = time.time()
         self._kill_at: float | None = None
 
     @property
     def is_busy(self) -> bool:
-        return self.process.has_process and bool(self.process.relay.unanswered)
+        return self.process.is_alive and bool(self.process.relay.unanswered)
 
     @property
     def is_overdue(self) -> bool:
@@ -56,30 +57,25 @@ class Kernel(Configurable):
 
     @property
     def is_abandoned(self) -> bool:
-        lease: float = self._terms.get("lease", FIRST_LEASE_SECONDS)
+        lease = self._options.lease or FIRST_LEASE_SECONDS
         return not self._clients and time.time() > self._last_seen + lease
 
-    def model(self) -> dict[str, Any]:
-        state = "busy" if self.is_busy else "idle" if self.process.has_process else "dead"
-        return {
-            "id": self.kernel_id,
-            "name": "python3",
-            "last_activity": datetime.fromtimestamp(self._last_seen, UTC).isoformat(),
-            "execution_state": state,
-            "connections": len(self._clients),
-            "reason": self.process.cause,
-            "family": self.family,
-            "checkpoints": self.checkpoints.names(),
-        }
+    def model(self) -> KernelModel:
+        state = "busy" if self.is_busy else "idle"
+        return KernelModel(
+            id=self.kernel_id,
+            execution_state=state if self.process.is_alive else "dead",
+            cause_of_death=self.process.cause,
+            scratch_id=self.scratch_id,
+            checkpoints=self.checkpoints.names(),
+            position=self._options.position,
+            is_rescue_due=self.checkpoints.rescue_is_due,
+        )
 
-    async def launch(self, template: Link, **request: Any) -> ForkProvisioner:
-        process = ForkProvisioner(self._server, template, self._deliver, self._on_idle)
-        await process.launch_kernel([], family=self.family, **request)
+    async def launch(self, template: Link, **request: Any) -> ForkedProcess:
+        process = ForkedProcess(self._server, self._deliver, self._on_cell_end)
+        await process.start(template, family=self.scratch_id, **request)
         return process
-
-    def inherit_from(self, origin: "Kernel") -> None:
-        """A fork has variables worth rescuing before it has run a cell of its own."""
-        self._terms |= {"rescue": origin._terms.get("rescue"), "label": "the fork"}
 
     def admit(self, client: Client) -> None:
         self._clients.insert(0, client)
@@ -95,9 +91,12 @@ class Kernel(Configurable):
         if self.process.is_silent:
             asyncio.ensure_future(client.write([self.process.obituary()]))  # noqa: RUF006
             return
-        terms = orjson.loads(request[2]).get("cellblock", {})
-        self._terms |= terms
-        self._kill_at = time.monotonic() + terms["limit"] if "limit" in terms else None
+        self._kill_at = None
+        if options := orjson.loads(request[2]).get(protocol.METADATA_KEY):
+            options["position"] = Position(**options["position"])
+            self._options = ExecutionOptions(**options)
+            if self._options.kill_after:
+                self._kill_at = time.monotonic() + self._options.kill_after
         self.checkpoints.postpone_rescue()
         self._server.last_request = asyncio.get_running_loop().time()
         self.process.submit(request)
@@ -107,36 +106,39 @@ class Kernel(Configurable):
             await self.process.send_signal(signal.SIGINT)
 
     async def checkpoint(self, name: str) -> None:
-        await self.checkpoints.take(name, self.process.fork.link, self._terms["label"])
+        async with self.changing:
+            await self.checkpoints.take(name, self.process.fork.link, self._options.position)
 
-    async def restore(self, name: str | None) -> str:
-        """Replace the process with a fork of a checkpoint, and return that one's label."""
-        checkpoint = await self.checkpoints.find(name)
-        await self._replace(await self.launch(checkpoint.fork.link, is_new_session=False))
-        self._terms["label"] = checkpoint.label
-        if name is not None:
-            self.checkpoints.drop_rescue()
-            self._on_idle()
-        return checkpoint.label
+    async def restore(self, name: str | None) -> None:
+        """Replace the process with a fork of a checkpoint, or for None of the rescue copy."""
+        async with self.changing:
+            checkpoint = await self.checkpoints.find(name)
+            await self._replace(await self.launch(checkpoint.fork.link, is_new_session=False))
+            self._options.position = checkpoint.position
+            if name is not None:
+                self.checkpoints.drop_rescue()
+                self._plan_rescue()
 
     async def restart(self) -> None:
         """Replace the process with an empty one. Checkpoints that have a name stay."""
-        await self._replace(await self.launch(self._server.link, in_a_hurry=False))
-        self._terms |= {"rescue": False, "label": "the session's start"}
-        self.checkpoints.drop_rescue()
+        async with self.changing:
+            await self._replace(await self.launch(self._server.link, in_a_hurry=False))
+            self._options.rescue, self._options.position = False, Position()
+            self.checkpoints.drop_rescue()
 
     async def end(self) -> None:
-        self._hang_up()
-        self._terms["rescue"] = False
-        self.checkpoints.drop_all()
-        await self.process.kill()
-        await self.process.cleanup()
+        async with self.changing:
+            self._hang_up()
+            self._options.rescue = False
+            self.checkpoints.drop_all()
+            await self.process.kill()
+            await self.process.close()
 
-    async def _replace(self, process: ForkProvisioner) -> None:
+    async def _replace(self, process: ForkedProcess) -> None:
         replaced, self.process = self.process, process
         self.checkpoints.postpone_rescue()
         self._hang_up()
-        await replaced.cleanup()
+        await replaced.close()
         self._server.ask("end", tag=replaced.fork.tag)
 
     def _hang_up(self) -> None:
@@ -148,7 +150,16 @@ class Kernel(Configurable):
         if self._clients and messages:
             await self._clients[-1].write(messages)
 
-    def _on_idle(self) -> None:
+    def _on_cell_end(self) -> list[Message]:
+        """Returns what the client is to hear just before the cell's `idle`."""
         self._last_seen = time.time()
-        if self._terms.get("rescue") and not self.is_busy:
-            self.checkpoints.plan_rescue(self.process.fork.link, self._terms["label"])
+        self._plan_rescue()
+        report = CellReport()
+        if self._options.outbox:
+            folder = outbox.path_of(self.scratch_id, self._options.outbox)
+            report.outbox_stamp = outbox.stamp(folder)
+        return [] if report == NOTHING_TO_REPORT else [publication(protocol.REPORT_MESSAGE, report)]
+
+    def _plan_rescue(self) -> None:
+        if self._options.rescue and not self.is_busy:
+            self.checkpoints.plan_rescue(self.process.fork.link, self._options.position)

@@ -2,13 +2,14 @@
 
 import time
 import uuid
+from dataclasses import asdict
 from typing import Any
 
 from jupyter_server.services.kernels.kernelmanager import MappingKernelManager
 from tornado.web import HTTPError
 
-from cellblock_gateway.server.forks import ForkRefused, ForkServer
-from cellblock_gateway.server.kernel import Kernel
+from cellblock_gateway.server.forks import ForkRefused, ForkServerClient
+from cellblock_gateway.server.kernel import KernelHandle
 from cellblock_gateway.server.link import Link
 
 
@@ -16,7 +17,8 @@ class Kernels(MappingKernelManager):
     """Jupyter's own per-kernel manager is left out: it polls, sleeps, and restarts a dead kernel
     empty, all around ZeroMQ sockets that these kernels do not have."""
 
-    server: ForkServer
+    server: ForkServerClient
+    command_server: Link
 
     def __init__(self, **options: Any) -> None:
         super().__init__(root_dir="/", **options)
@@ -31,45 +33,36 @@ class Kernels(MappingKernelManager):
         except (ForkRefused, OSError) as error:
             raise HTTPError(500, f"No kernel could be forked: {error}") from None
 
-    async def fork_kernel(self, origin: Kernel) -> str:
+    async def fork_kernel(self, origin: KernelHandle) -> KernelHandle:
         name = ""  # No client can give a checkpoint this name.
-        async with origin.changing:
-            await origin.checkpoint(name)
-            try:
-                copy = (await origin.checkpoints.find(name)).fork
-                kernel_id = await self._add(origin.family, copy.link, is_new_session=True)
-            finally:
-                origin.checkpoints.drop(name)
-        self.find(kernel_id).inherit_from(origin)
-        return kernel_id
+        await origin.checkpoint(name)
+        try:
+            copy = (await origin.checkpoints.find(name)).fork
+            return self.find(await self._add(origin.scratch_id, copy.link, is_new_session=True))
+        finally:
+            origin.checkpoints.drop(name)
 
     async def shutdown_kernel(self, kernel_id: str, **_: Any) -> None:  # type: ignore[override]
         kernel = self.find(kernel_id)
         del self._kernels[kernel_id]
         self.last_ended = time.monotonic()
-        async with kernel.changing:
-            await kernel.end()
-        if all(other.family != kernel.family for other in self._kernels.values()):
-            self.server.ask("clean", family=kernel.family)
+        await kernel.end()
+        if all(other.scratch_id != kernel.scratch_id for other in self._kernels.values()):
+            self.server.ask("clean", family=kernel.scratch_id)
 
     async def interrupt_kernel(self, kernel_id: str) -> None:  # type: ignore[override]
         await self.find(kernel_id).interrupt()
 
     async def restart_kernel(self, kernel_id: str, **_: Any) -> None:  # type: ignore[override]
-        async with (kernel := self.find(kernel_id)).changing:
-            await kernel.restart()
+        await self.find(kernel_id).restart()
 
     def kernel_model(self, kernel_id: str) -> dict[str, Any]:
-        return self.find(kernel_id).model()
+        return asdict(self.find(kernel_id).model())
 
-    def find(self, kernel_id: str) -> Kernel:
+    def find(self, kernel_id: str) -> KernelHandle:
         self._check_kernel_id(kernel_id)
-        kernel: Kernel = self._kernels[kernel_id]
+        kernel: KernelHandle = self._kernels[kernel_id]
         return kernel
-
-    @property
-    def rescue_is_due(self) -> bool:
-        return any(kernel.checkpoints.rescue_is_due for kernel in self._kernels.values())
 
     async def enforce_leases(self) -> None:
         for kernel in list(self._kernels.values()):
@@ -78,8 +71,8 @@ class Kernels(MappingKernelManager):
             elif kernel.is_overdue:
                 await kernel.process.kill()
 
-    async def _add(self, family: str, template: Link, **request: Any) -> str:
-        kernel = Kernel(str(uuid.uuid4()), family, self.server)
+    async def _add(self, scratch_id: str, template: Link, **request: Any) -> str:
+        kernel = KernelHandle(str(uuid.uuid4()), scratch_id, self.server)
         kernel.process = await kernel.launch(template, **request)
         self._kernels[kernel.kernel_id] = kernel
         return kernel.kernel_id

@@ -50,7 +50,7 @@ class Relay:
         self,
         fork: Fork,
         deliver: Callable[[list[Message]], Awaitable[None]],
-        on_idle: Callable[[], None],
+        on_cell_end: Callable[[], list[Message]],
     ) -> None:
         """Relay until the kernel's socket closes or its process ends."""
         fork.ended.add_done_callback(lambda _: settle(self._woken))
@@ -71,7 +71,7 @@ class Relay:
             messages = self._printed(Pipe.take)
             size = sum(len(parts[3]) for _, parts in messages)
             if packet:
-                messages += self._unpack(packet, on_idle)
+                messages += self._unpack(packet, on_cell_end)
             messages[:0] = self._opening()
             if ended and not packet:
                 await deliver(messages)
@@ -118,7 +118,9 @@ class Relay:
             if text
         ]
 
-    def _unpack(self, packet: list[bytes], on_idle: Callable[[], None]) -> list[Message]:
+    def _unpack(
+        self, packet: list[bytes], on_cell_end: Callable[[], list[Message]]
+    ) -> list[Message]:
         for pipe in self.pipes:
             pipe.at_marker = False
         messages = []
@@ -127,7 +129,7 @@ class Relay:
             messages = self._printed(Pipe.finish)
             self.unanswered.popleft()
             self.pipes[0].saw_a_start = False
-            on_idle()
+            messages += on_cell_end()
         return messages + [
             (CHANNELS[route], packet[5 * index + 1 : 5 * index + 5])
             for index, route in enumerate(routes)

@@ -1,0 +1,104 @@
+"""What a controller and cellblock's gateway say to each other, beyond Jupyter's own protocol.
+
+Neither package can import the other, so each has this file, and a test keeps the two the same.
+It needs only the standard library. The controller validates all that it receives.
+"""
+
+from dataclasses import dataclass, field
+from enum import StrEnum
+
+# Raised with any change here that an older peer would misread. Both sides must have the same.
+VERSION = 1
+
+# The key of `About` in the kernel spec's metadata, and of `ExecutionOptions` in a request's.
+METADATA_KEY = "cellblock"
+# The type of the message whose content is a `CellReport`.
+REPORT_MESSAGE = "cellblock_report"
+# Where a session's $ARTIFACTS folder is, below its scratch id.
+OUTBOX = "/outbox"
+MAX_OUTBOX_FILES = 1000
+
+
+class Capability(StrEnum):
+    """Something that a stock gateway lacks."""
+
+    CONTAINED = "contained"  # Code runs in the sandbox, and sees the workspace at /workspace.
+    KILL = "kill"  # A kernel's process can be killed while its id lives on.
+    LEASES = "leases"  # A kernel ends by itself once its controller has gone.
+    CHECKPOINTS = "checkpoints"
+    # It lists its kernels, knows which are busy, never restarts one by itself, and tells of a
+    # death only after all that the kernel had said.
+    EXACT_STATE = "exact_state"
+    ARTIFACTS = "artifacts"  # It sends the files in $ARTIFACTS.
+
+
+@dataclass
+class About:
+    """How a gateway describes itself. The defaults describe a stock one."""
+
+    protocol: int = VERSION
+    instance: str = ""  # New each time that it starts.
+    capabilities: list[str] = field(default_factory=list)
+    landlock: int = 0
+    mounts: dict[str, str] = field(default_factory=dict)
+    lost_mounts: list[str] = field(default_factory=list)
+
+
+@dataclass
+class Position:
+    """A point in a session's history: just after this cell of this call."""
+
+    call: int = 0  # From 1. With 0, nothing has run.
+    cell: int = 0  # How many of the call's cells had been sent.
+
+
+@dataclass
+class KernelModel:
+    """Jupyter's model of a kernel. A stock gateway gives only the first two fields."""
+
+    id: str
+    execution_state: str = ""
+    cause_of_death: str | None = None
+    scratch_id: str = ""  # Names the session's private folders, which its forks share.
+    checkpoints: list[str] = field(default_factory=list)
+    position: Position = field(default_factory=Position)  # That of its variables.
+    is_rescue_due: bool = False  # A rescue copy is planned, or is being taken.
+
+
+@dataclass
+class ExecutionOptions:
+    """What a controller asks of the gateway, with each cell."""
+
+    position: Position = field(default_factory=Position)
+    lease: float | None = None  # Seconds that the kernel outlives its last client.
+    kill_after: float | None = None  # Seconds, in case the client can no longer stop the cell.
+    rescue: bool = False  # Whether to keep a rescue copy of the variables that the cell leaves.
+    notebook: bool = False  # The cell is a notebook's, and fails only where it would in Jupyter.
+    outbox: str | None = None  # The name of the session's $ARTIFACTS folder.
+
+
+@dataclass
+class CellReport:
+    """What the gateway saw as a cell ended. It is not sent when it has only these defaults."""
+
+    outbox_stamp: str = ""  # Changes whenever a file in $ARTIFACTS does.
+
+
+@dataclass
+class OutboxRequest:
+    """Asks for the files in $ARTIFACTS. The answer is a run of `OutboxEntry` lines."""
+
+    outbox: str
+    known: dict[str, tuple[int, int]]  # The size and change time of those that are not wanted.
+    max_bytes: int  # For all of the content together.
+
+
+@dataclass
+class OutboxEntry:
+    """One line of JSON, then `follows` bytes of the file. A long file takes several entries."""
+
+    name: str
+    size: int
+    changed: int
+    follows: int = 0
+    is_sent: bool = False  # False for a file that is known, or is past `max_bytes`.

@@ -1,0 +1,173 @@
+"""The one loop over cells, which a call and a notebook share."""
+
+import time
+from abc import ABC, abstractmethod
+from collections.abc import AsyncIterator
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+from typing import Generic, Protocol, TypeVar
+
+from cellblock.cancellation import Stop
+from cellblock.kernel.execution import Execution, Output
+from cellblock.models.artifacts import Artifact
+from cellblock.models.calls import CellError, CellResult, CellState, State, Status
+from cellblock.models.notices import Notice
+from cellblock.output.feed import Feed
+from cellblock.runs import outcome
+from cellblock.settings import Settings
+
+ResultT = TypeVar("ResultT")
+CellT = TypeVar("CellT", bound="CellUnderWay")
+
+
+class CellUnderWay(Protocol):
+    """`RunningCell` is one, and says how it is used."""
+
+    execution: Execution
+
+    def __aiter__(self) -> AsyncIterator[Output]: ...
+    async def finish(self) -> None: ...
+
+
+class Target(Protocol[CellT]):
+    """Where cells run: a session, or with no Python a shell on the host."""
+
+    async def send(self, code: str, stop: Stop, is_first: bool) -> CellT: ...
+
+    async def settle(self, cell: CellT) -> bool:
+        """Take in how the cell ended. True if it never ran, and is to be sent again."""
+
+
+@dataclass
+class Circumstances:
+    """What a result says that does not come from its cells."""
+
+    call: int = 0
+    state: State = "kept"
+    is_one_off: bool = True
+    notices: list[Notice] = field(default_factory=list)
+    files: list[Artifact] = field(default_factory=list)
+
+
+class Run(ABC, Generic[ResultT]):
+    """Cells in order, until one fails or `stop` is set. The rest are then skipped.
+
+    A subclass says where the outputs go and what the result looks like. `code` has each cell's
+    source by its index, and `seconds` is the limit for all of them, or in a notebook for each.
+    """
+
+    is_notebook = False  # Each cell has its own deadline, and fails only as it would in Jupyter.
+    is_bash = False  # The one cell is a shell command.
+
+    def __init__(
+        self, code: dict[int, str], timeout: float | None, settings: Settings, feed: Feed | None
+    ) -> None:
+        self.code, self.settings, self.feed = code, settings, feed
+        self.seconds = settings.timeout_for(timeout)
+        self.stop = Stop()
+        self.status: Status = "ok"
+        self.cells = [CellResult(index=index) for index in code]
+        self.failed: CellResult | None = None
+        self.last_execution = Execution()
+
+    @abstractmethod
+    def begin_cell(self, cell: CellResult) -> None: ...
+
+    @abstractmethod
+    async def take(self, output: Output) -> None:
+        """Keep an output of the running cell."""
+
+    @abstractmethod
+    async def end_cell(self, execution: Execution) -> None: ...
+
+    @property
+    @abstractmethod
+    def is_full(self) -> bool:
+        """Whether no more output can be kept, which stops the run."""
+
+    @abstractmethod
+    async def finish(self, *, has_failed: bool) -> None:
+        """No more cells will run. `has_failed` is true if there will be no result."""
+
+    @abstractmethod
+    def result(self, circumstances: Circumstances) -> ResultT: ...
+
+    def may_fail(self, cell: CellResult) -> bool:
+        """Whether the run goes on after this cell raises."""
+        return False
+
+    async def run_cells(self, target: Target[CellT]) -> None:
+        """Returns only once no code is running."""
+        try:
+            with ExitStack() as limits:
+                if not self.is_notebook:
+                    limits.enter_context(self.stop.after(self.seconds))
+                if self.feed:
+                    limits.enter_context(self.stop.watched(self.feed.relax))
+                for cell in self.cells:
+                    if self.status == "ok" and self.stop.reason:
+                        self.status = outcome.stopped_status(self.stop)
+                    if self.status == "ok":
+                        await self._run_cell(cell, target)
+                    else:
+                        cell.status = "skipped"
+                    await self._announce(cell)
+        except BaseException:
+            await self.finish(has_failed=True)
+            raise
+        await self.finish(has_failed=False)
+
+    @property
+    def error(self) -> CellError | None:
+        if not self.failed or self.status != "error":
+            return None
+        return outcome.describe_error(self.last_execution, self.failed.index, self.settings)
+
+    def outcome_notices(self) -> list[Notice]:
+        """How the run ended, and what to do about it."""
+        return outcome.notices(
+            self.status, self.last_execution, self.stop, self.seconds, self.settings
+        )
+
+    async def _run_cell(self, cell: CellResult, target: Target[CellT]) -> None:
+        cell.status, began = "running", time.perf_counter()
+        await self._announce(cell)
+        self.begin_cell(cell)
+        with ExitStack() as limits:
+            if self.is_notebook:
+                limits.enter_context(self.stop.after(self.seconds))
+            execution = self.last_execution = await self._execute(cell, target)
+        await self.end_cell(execution)
+        if self.is_full:
+            self.stop.set("overflow")
+        cell.duration = time.perf_counter() - began
+        self.status = outcome.status_of(execution, self.stop)
+        if self.status == "error" and self.may_fail(cell):
+            self.status = "ok"
+        if self.status == "ok":
+            cell.status = "complete"
+        else:
+            cell.status, self.failed = "error", cell
+
+    async def _execute(self, cell: CellResult, target: Target[CellT]) -> Execution:
+        is_first = cell is self.cells[0]
+        while True:
+            running = await target.send(self.code[cell.index], self.stop, is_first)
+            try:
+                async for output in running:
+                    await self.take(output)
+                    if self.is_full:
+                        self.stop.set("overflow")
+            finally:
+                await running.finish()
+                is_due_again = await target.settle(running)
+            if not is_due_again or self.stop.reason:
+                return running.execution
+            is_first = False
+
+    async def _announce(self, cell: CellResult) -> None:
+        if self.feed:
+            event = CellState(
+                cell=cell.index, title=cell.title, status=cell.status, duration=cell.duration
+            )
+            await self.feed.put(event)

@@ -1,0 +1,130 @@
+"""Takes a run from its request to its result. Every way of running cells comes through here."""
+
+from dataclasses import dataclass
+from typing import TypeVar
+
+from cellblock.artifacts.store import Store
+from cellblock.audit import AuditLog
+from cellblock.backends import Backend
+from cellblock.backends.findings import findings
+from cellblock.cancellation import Stop, Stopped, to_the_end
+from cellblock.gateway.protocol import Capability
+from cellblock.models.calls import Result
+from cellblock.models.notebooks import NotebookRan
+from cellblock.models.notices import Notice
+from cellblock.runs.hostshell import HostShell
+from cellblock.runs.outbox import Outbox
+from cellblock.runs.run import Circumstances, Run
+from cellblock.runs.target import SessionTarget
+from cellblock.sanitiser import sanitise
+from cellblock.sessions.pool import Pool
+from cellblock.sessions.session import Session
+
+ResultT = TypeVar("ResultT", bound=Result | NotebookRan)
+
+
+@dataclass(frozen=True)
+class Destination:
+    """The session that a run is for. With no name, or without `keep`, it ends with the run."""
+
+    name: str | None
+    cwd: str
+    env: dict[str, str] | None = None
+    reset: bool = False
+    keep: bool = True
+
+
+class Runs:
+    def __init__(self, backend: Backend, pool: Pool, store: Store, audit: AuditLog) -> None:
+        self._backend, self._settings = backend, backend.settings
+        self._pool, self._store, self._audit = pool, store, audit
+        self._on_host: dict[Stop, str | None] = {}  # With the name of each one's session.
+
+    async def run(self, run: Run[ResultT], to: Destination) -> ResultT:
+        """The waits can be cancelled. After them, a cancellation stops the code, and is raised
+        once it has stopped. What the result would have said of lost state is kept for the next."""
+        pool, stop = self._pool, run.stop
+        name = None if self._settings.kernel_mode == "per-call" else to.name
+        async with pool.acquire(name, to.cwd, stop, is_one_off=not to.keep) as session:
+            try:
+                await self._wait_for_turn(run, session, to)
+            except Stopped:
+                outbox = Outbox(session, self._store, 0)
+                await run.run_cells(SessionTarget(session, run, outbox))  # It skips them all.
+                result = run.result(_circumstances(session, 0))
+            else:
+                result = await to_the_end(self._run_in(session, run, to), stop)
+            session.clear_notices()
+            return result
+
+    async def run_on_host(self, run: Run[Result], to: Destination, why: str) -> Result:
+        """The fall-back of the `local` backend, when it has no Python to run bash from."""
+        env = self._backend.environment(to.cwd) | (to.env or {})
+        shell = HostShell(self._backend.workspace.root / to.cwd, env)
+        self._audit_call(run, to.name, to.cwd, to.env or {}, is_contained=False)
+        self._on_host[run.stop] = to.name
+        try:
+            await to_the_end(run.run_cells(shell), run.stop)
+        finally:
+            del self._on_host[run.stop]
+        notice = Notice("bash_only", f"Only bash is available: {why}")
+        return self._audited(run.result(Circumstances(notices=[notice])), to.name, to.cwd)
+
+    def interrupt_on_host(self, name: str | None = None) -> bool:
+        """Stop that session's commands on the host, or everyone's. False if there are none."""
+        stops = [stop for stop, session in self._on_host.items() if name in (None, session)]
+        for stop in stops:
+            stop.set()
+        return bool(stops)
+
+    async def _wait_for_turn(self, run: Run[ResultT], session: Session, to: Destination) -> None:
+        """For the gateway, and for a place. Raises `Stopped` on an interrupt."""
+        async with self._pool.waiting(run.stop):
+            await self._backend.acquire()
+        await session.check(to.env, to.reset)
+        await self._pool.wait_for_place(session, run.stop, run.seconds)
+
+    async def _run_in(self, session: Session, run: Run[ResultT], to: Destination) -> ResultT:
+        name, gateway = session.record.name, self._backend.gateway
+        env = session.record.env if to.env is None else to.env
+        is_contained = gateway is not None and gateway.can(Capability.CONTAINED)
+        self._audit_call(run, name, to.cwd, env, is_contained)
+        await self._pool.prepare(session, to.env, to.reset)
+        session.begin_call(next(iter(run.code.values()), ""))
+
+        outbox = Outbox(session, self._store, self._settings.max_artifact_bytes)
+        target = SessionTarget(session, run, outbox)
+        with self._backend.guard.open_call():
+            await run.run_cells(target)
+            if target.report:
+                await outbox.collect(target.report.outbox_stamp)
+            found = findings(self._backend, self._audit, name)
+
+        circumstances = _circumstances(session, session.record.calls)
+        circumstances.notices += [*outbox.notices, *(Notice("other", sanitise(t)) for t in found)]
+        circumstances.files = outbox.files
+        return self._audited(run.result(circumstances), name, to.cwd)
+
+    def _audit_call(
+        self,
+        run: Run[ResultT],
+        session: str | None,
+        cwd: str,
+        env: dict[str, str],
+        is_contained: bool,
+    ) -> None:
+        code = list(run.code.values())
+        self._audit.require(
+            "call", session=session, cwd=cwd, contained=is_contained, code=code, env_names=list(env)
+        )
+
+    def _audited(self, result: ResultT, session: str | None, cwd: str) -> ResultT:
+        self._audit.note(
+            "result", session=session, cwd=cwd, status=result.status, state=result.state
+        )
+        return result
+
+
+def _circumstances(session: Session, call: int) -> Circumstances:
+    record = session.record
+    return Circumstances(call, record.state, session.is_one_off, list(record.notices))

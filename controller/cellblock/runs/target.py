@@ -1,0 +1,39 @@
+"""A session as the place where a run's cells go."""
+
+from typing import Any
+
+from cellblock.cancellation import Stop
+from cellblock.gateway.protocol import CellReport
+from cellblock.injected import prelude
+from cellblock.kernel.running import RunningCell
+from cellblock.runs.outbox import Outbox
+from cellblock.runs.run import Run
+from cellblock.sessions.session import Session
+
+
+class SessionTarget:
+    """`report` is the gateway's word on the last cell, or None if that cell lost its kernel."""
+
+    def __init__(self, session: Session, run: Run[Any], outbox: Outbox) -> None:
+        self.report: CellReport | None = None
+        self._session, self._run, self._outbox = session, run, outbox
+        self._may_retry = False
+
+    async def send(self, code: str, stop: Stop, is_first: bool) -> RunningCell:
+        # In a new kernel, a later cell would find none of what the earlier ones did.
+        self._may_retry = is_first
+        run = self._run
+        if run.is_bash:
+            code = prelude.call("bash", command=code)
+        return await self._session.send(
+            code, stop, run.seconds, history=not run.is_bash, is_notebook=run.is_notebook
+        )
+
+    async def settle(self, cell: RunningCell) -> bool:
+        execution = cell.execution
+        is_lost = execution.death or execution.killed or execution.disconnected
+        self.report = None if is_lost else cell.report
+        if is_lost:
+            await self._outbox.collect(None)  # The folder may go with the kernel.
+        await self._session.settle(cell)
+        return cell.never_ran and self._may_retry and self._session.record.deaths < 2

@@ -1,0 +1,82 @@
+"""What is known of a session between calls. docs/sessions.md describes it as a stored format."""
+
+import secrets
+import time
+from typing import NamedTuple
+
+from pydantic import Field
+
+from cellblock.models.calls import State
+from cellblock.models.notices import WithNotices
+
+FORMAT = 1
+# A session without a kernel is remembered this long, so that its next call hears why.
+REMEMBERED_SECONDS = 30 * 86400
+
+
+class RecentCall(NamedTuple):
+    number: int
+    cells: int  # How many of them have been sent.
+    beginning: str  # Of its code, so that a notice can remind the caller of it.
+
+
+class CollectedFile(NamedTuple):
+    """A file in $ARTIFACTS, as it was when it was stored."""
+
+    size: int
+    changed: int
+
+
+class Record(WithNotices):
+    """Only `Session` writes one. Its `state` and `notices` wait for the session's next result."""
+
+    format: int = FORMAT
+    name: str
+    cwd: str
+    env: dict[str, str] = {}
+    started: float = Field(default_factory=time.time)
+    last_used: float = Field(default_factory=time.time)
+    idle_timeout: float = 0  # That of the controller which used it last.
+    turn: str = ""  # Changes whenever a process has used the kernel.
+
+    calls: int = 0
+    recent_calls: list[RecentCall] = []
+    # The number of calls when the variables were last put back or reset. No later rescue undoes
+    # those calls again, though its copy may be older than they are.
+    replaced_after: int = 0
+
+    gateway: str = ""
+    kernel: str | None = None
+    sender: str | None = None  # How a stock kernel signs; it changes when the kernel is restarted.
+    running: bool = False
+    deaths: int = 0  # Since a cell last completed.
+    checkpoints: list[str] = []  # As the gateway last listed them.
+    checkpoint_envs: dict[str, dict[str, str]] = {}  # Of those taken under another `env`.
+
+    outbox: str = Field(default_factory=lambda: secrets.token_hex(8))
+    outbox_stamp: str = ""
+    collected: dict[str, CollectedFile] = {}
+    collected_ids: dict[str, str] = {}  # The artifact that each of those became.
+
+    state: State = "kept"
+
+    @property
+    def is_named(self) -> bool:
+        return is_named(self.name)
+
+    @property
+    def is_expired(self) -> bool:
+        return time.time() > self.last_used + self.idle_timeout
+
+    @property
+    def is_forgotten(self) -> bool:
+        return time.time() > self.last_used + max(REMEMBERED_SECONDS, self.idle_timeout)
+
+    @property
+    def is_blank(self) -> bool:
+        return not (self.kernel or self.calls or self.notices)
+
+
+def is_named(session: str) -> bool:
+    """An unnamed session has no file, and ends with its controller."""
+    return not session.startswith("~")

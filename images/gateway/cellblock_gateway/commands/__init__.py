@@ -1,0 +1,1 @@
+"""Work that needs the rights of sandboxed code, and no kernel."""

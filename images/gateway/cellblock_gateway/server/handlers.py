@@ -1,0 +1,66 @@
+"""The routes under /api/cellblock/, for what the Jupyter API has no words for."""
+
+from contextlib import aclosing
+from typing import Any
+
+from jupyter_server.base.handlers import APIHandler
+from tornado import web
+
+from cellblock_gateway.protocol import OutboxRequest
+from cellblock_gateway.server import outbox
+from cellblock_gateway.server.forks import ForkRefused
+from cellblock_gateway.server.kernels import Kernels
+
+
+class Handler(APIHandler):
+    @property
+    def kernels(self) -> Kernels:
+        assert isinstance(self.kernel_manager, Kernels)
+        return self.kernel_manager
+
+
+class ActionHandler(Handler):
+    """Answers with the model of the kernel that results, or with 409 and why it was refused."""
+
+    @web.authenticated
+    async def post(self, kernel_id: str, action: str) -> None:
+        kernel = self.kernels.find(kernel_id)
+        name: Any = (self.get_json_body() or {}).get("name")  # None is the rescue copy.
+        try:
+            match action:
+                case "kill":
+                    await kernel.process.kill()
+                case "restart":
+                    await kernel.restart()
+                case "checkpoint":
+                    await kernel.checkpoint(name)
+                case "delete_checkpoint":
+                    kernel.checkpoints.drop(name)
+                case "restore":
+                    await kernel.restore(name)
+                case "fork":
+                    kernel = await self.kernels.fork_kernel(kernel)
+                case _:
+                    raise web.HTTPError(404)
+        except ForkRefused as refusal:
+            self.set_status(409)
+            await self.finish({"message": str(refusal)})
+        else:
+            await self.finish(self.kernels.kernel_model(kernel.kernel_id))
+
+
+class OutboxHandler(Handler):
+    @web.authenticated
+    async def post(self, kernel_id: str) -> None:
+        request = OutboxRequest(**self.get_json_body() or {})
+        folder = outbox.path_of(self.kernels.find(kernel_id).scratch_id, request.outbox)
+        async with aclosing(outbox.read(self.kernels.command_server, folder, request)) as blocks:
+            async for block in blocks:
+                self.write(block)
+                await self.flush()
+
+
+ROUTES: list[Any] = [
+    (r"/api/cellblock/kernels/([\w-]+)/outbox", OutboxHandler),
+    (r"/api/cellblock/kernels/([\w-]+)/(\w+)", ActionHandler),
+]

@@ -1,0 +1,78 @@
+"""The life of one kernel process, as the gateway sees it."""
+
+import asyncio
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from typing import Any
+
+from cellblock_gateway.server.forks import Fork, ForkServerClient
+from cellblock_gateway.server.link import Link
+from cellblock_gateway.server.relay import Message, Relay, publication
+
+KILL_SECONDS = 5
+
+
+class ForkedProcess:
+    """A kernel's process, and the task that relays all that it says to `deliver`."""
+
+    fork: Fork
+
+    def __init__(
+        self,
+        server: ForkServerClient,
+        deliver: Callable[[list[Message]], Awaitable[None]],
+        on_cell_end: Callable[[], list[Message]],
+    ) -> None:
+        self.relay = Relay()
+        self.is_silent = False  # True once its death has been announced.
+        self._server = server
+        self._deliver, self._on_cell_end = deliver, on_cell_end
+
+    @property
+    def is_alive(self) -> bool:
+        return not self.fork.ended.done()
+
+    @property
+    def cause(self) -> str | None:
+        return None if self.is_alive else self.fork.ended.result()
+
+    def obituary(self) -> Message:
+        return publication("status", {"execution_state": "dead"}, metadata={"cause": self.cause})
+
+    async def start(self, template: Link, **request: Any) -> None:
+        """Have `template`, which is the fork server or a checkpoint, fork this process."""
+        pipes = [pipe.write_end for pipe in self.relay.pipes]
+        try:
+            marker = self.relay.marker.hex()
+            self.fork = await self._server.fork(template, pipes, marker=marker, **request)
+        except BaseException:
+            self.relay.close()
+            raise
+        self._relaying = asyncio.create_task(self._relay())
+
+    def submit(self, request: list[bytes]) -> None:
+        self.relay.expect(request)
+        self.fork.link.send(request)
+
+    async def send_signal(self, number: int) -> None:
+        await self._server.ask("signal", pid=self.fork.pid, tag=self.fork.tag, number=number)
+
+    async def kill(self) -> None:
+        """Kill the kernel and everything that it started."""
+        if self.is_alive:
+            await self._server.ask("end", tag=self.fork.tag)
+            await asyncio.wait([self.fork.ended], timeout=KILL_SECONDS)
+
+    async def close(self) -> None:
+        self._relaying.cancel()
+        with suppress(asyncio.CancelledError):
+            await self._relaying
+        self.relay.close()
+        self.fork.link.close()
+
+    async def _relay(self) -> None:
+        await self.relay.run(self.fork, self._deliver, self._on_cell_end)
+        await asyncio.wait([self.fork.ended], timeout=0.5)
+        await self.kill()  # It may be alive, and have closed its socket or written rubbish to it.
+        await self._deliver([*self.relay.last_words(), self.obituary()])
+        self.is_silent = True
