@@ -4,11 +4,9 @@ import asyncio
 import os
 import threading
 import traceback
-
-# `signal` wraps these two to turn each answer into an enum, which takes ten times as long.
-from _signal import getsignal, signal, valid_signals  # type: ignore[import-not-found]
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from signal import getsignal, signal, valid_signals
 from types import FrameType
 
 Handler = Callable[[int, FrameType | None], object]
@@ -32,8 +30,8 @@ class Signals:
 
     def hold(self, always: dict[int, Handler] | None = None) -> None:
         """`always` has handlers that take the place of any that a cell has set."""
-        for number, handler in (always or {}).items():
-            signal(number, handler)
+        for number, own in (always or {}).items():
+            signal(number, own)
         for number, handler in zip(NUMBERS, map(getsignal, NUMBERS), strict=True):
             if callable(handler) and handler is not self._stand_in:
                 self._handlers[number] = handler
