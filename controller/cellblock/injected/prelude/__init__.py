@@ -17,9 +17,13 @@ def installation() -> str:
         resources.files(__name__).joinpath(name).read_text("utf-8")
         for name in ("tools.py", "loops.py", "imports.py", "shell.py")
     ]
-    # Its own namespace keeps the prelude working when a cell shadows `print` or `open`.
-    source = "\n".join([*sources, "install()"])
-    return f"exec(compile({source!r}, '<cellblock>', 'exec'), {{'__name__': 'cellblock'}})"
+    # Its own namespace keeps the prelude working when a cell shadows `print` or `open`. Every new
+    # kernel waits for this, and it is quickest file by file, with annotations left unevaluated.
+    sources = [f"from __future__ import annotations; {source}" for source in sources]
+    return (
+        "exec(\"for source in sources: exec(compile(source, '<cellblock>', 'exec'))\", "
+        f"{{'__name__': 'cellblock', 'sources': {[*sources, 'install()']!r}}})"
+    )
 
 
 def call(function: str, **arguments: Any) -> str:

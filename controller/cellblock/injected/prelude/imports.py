@@ -9,7 +9,10 @@ from contextlib import suppress
 from importlib.machinery import SourceFileLoader
 from typing import Any
 
-LIBRARY = re.compile(r"/(site|dist)-packages/|/lib/python3|^<frozen |\.pyx$|\.pxi$")
+
+def is_library(path: str) -> bool:
+    folders = ("/site-packages/", "/dist-packages/", "/lib/python3", "<frozen ")
+    return any(folder in path for folder in folders) or path.endswith((".pyx", ".pxi"))
 
 
 class Source:
@@ -56,7 +59,7 @@ class ImportedModules:
         self._shell.events.register("post_run_cell", self._report)
 
     def _note(self, name: str, path: str) -> None:
-        if LIBRARY.search(path):
+        if is_library(path):
             return
         with suppress(OSError):
             earlier, self._sources[name] = self._sources.get(name), Source(path)
@@ -76,13 +79,14 @@ class ImportedModules:
 
     def _report(self, result: Any) -> None:
         """Once for each edit, and again for each cell that names the module."""
-        self._note_other_loaders()
-        code = result.info.raw_cell if result else ""
+        if len(sys.modules) != self._count:
+            self._note_other_loaders()
         for name, source in list(self._sources.items()):
             with suppress(OSError):
                 source.refresh()
             if not source.has_changed or _file_of(name) != source.path:
                 continue
+            code = result.info.raw_cell if result else ""
             if source.was_reported and not re.search(rf"\b{re.escape(name)}\b", code):
                 continue
             source.was_reported = True

@@ -16,11 +16,11 @@ import warnings
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from cellblock.injected.prelude.imports import LIBRARY, ImportedModules
+    from cellblock.injected.prelude.imports import ImportedModules, is_library
     from cellblock.injected.prelude.loops import allow_nested_loops
     from cellblock.injected.prelude.tools import HELPERS, run_bash
 
-MACHINERY = re.compile(
+MACHINERY = (
     r"^<(cellblock|frozen importlib)|/(ipykernel|cellblock_gateway)/"
     r"|/IPython/core/(interactiveshell|async_helpers|compilerop)"
 )
@@ -196,9 +196,9 @@ def _shorten(summary: Any) -> None:
     innermost: list[Any] = []
     is_in_a_helper = False
     for frame in summary.stack:
-        if MACHINERY.search(frame.filename):
+        if re.search(MACHINERY, frame.filename):
             is_in_a_helper |= frame.filename == "<cellblock>"
-        elif not LIBRARY.search(frame.filename):
+        elif not is_library(frame.filename):
             shown.append(frame)
             innermost, is_in_a_helper = [], False
         elif not is_in_a_helper:

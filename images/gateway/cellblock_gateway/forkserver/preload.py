@@ -44,7 +44,7 @@ class Preloader:
 
     def __init__(self, modules: list[str]) -> None:
         self.steps: deque[Callable[[], object]] = deque(
-            [*(partial(importlib.import_module, name) for name in modules), _draw_once]
+            [*(partial(importlib.import_module, name) for name in modules), _warm_up]
         )
         self._before = set(sys.modules)
         self._settle()
@@ -67,9 +67,11 @@ class Preloader:
         gc.freeze()  # Or each kernel's collector would write to, and so copy, the shared pages.
 
 
-def _draw_once() -> None:
-    """The first figure loads the fonts and the PNG writer. This one is not pyplot's, which would
-    settle on a backend and turn interactive, as only a cell's first figure should make it."""
+def _warm_up() -> None:
+    """Load what IPython and matplotlib leave until their first cell and their first figure."""
+    for name in ("bdb", "IPython.core.logger", "IPython.display"):
+        importlib.import_module(name)
+    # Not through pyplot, which would settle on a backend before a cell could choose one.
     if figures := sys.modules.get("matplotlib.figure"):
         figure = figures.Figure()
         figure.subplots().plot([0, 1])

@@ -5,12 +5,11 @@ import os
 import re
 import sys
 import traceback
-import zlib
 from contextlib import AbstractContextManager, nullcontext
 from functools import cached_property
 from typing import Any
 
-from ipykernel.compiler import XCachingCompiler, get_tmp_directory
+from ipykernel.compiler import XCachingCompiler
 from ipykernel.displayhook import ZMQShellDisplayHook
 from ipykernel.zmqshell import ZMQInteractiveShell
 from IPython.core.autocall import IPyAutocall
@@ -49,8 +48,11 @@ class ValueHook(ZMQShellDisplayHook):
 
 class Compiler(XCachingCompiler):
     def get_code_name(self, raw_code: str, code: str, number: int) -> str:
-        """ipykernel's own hashes the cell one character at a time, in Python."""
-        return f"{get_tmp_directory()}/{zlib.crc32(raw_code.encode(errors='replace'))}.py"
+        """ipykernel names a cell by hashing it in Python, which for the prelude would add a sixth
+        to a kernel's start. Only the controller's set-up is silent, and nobody sees its name."""
+        if Shell.instance().get_parent().get("content", {}).get("silent"):
+            return "<cellblock>"
+        return str(super().get_code_name(raw_code, code, number))
 
 
 class Shell(ZMQInteractiveShell):
