@@ -236,6 +236,13 @@ async def test_a_client_that_reconnects_keeps_the_session_that_it_names(door, sh
     assert text(result) == "42\n"
 
 
+async def test_a_name_error_in_a_new_sessions_first_call_is_explained(url):
+    async with over_http(url) as client:
+        first, second = [text(await python(client, "x + 1")) for _ in range(2)]
+    assert "first call of a new session" in first and "--session" in first
+    assert "NameError" in second and "new session" not in second
+
+
 def test_a_bad_session_name_is_refused_on_connecting(server, place):
     refused = server.http.post("/mcp?session=~another", json={})
     assert refused.status_code == 400 and "session: should be" in refused.text

@@ -61,6 +61,7 @@ def test_the_description_tells_the_limits_in_force(place):
         'empty: [".env"]',
         'Read-only: [".git"',
         "polars",
+        "scikit-learn",
         "512 MiB",
         "grep(pattern",
     ):

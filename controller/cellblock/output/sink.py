@@ -9,8 +9,7 @@ from cellblock.artifacts.store import Store
 from cellblock.kernel.execution import Cleared, Output, Printed, Raised, Shown, Trouble
 from cellblock.models.calls import Chunk, Truncation
 from cellblock.models.notices import Notice
-from cellblock.output.excerpt import Excerpt
-from cellblock.output.excerpt import bounded as bounded
+from cellblock.output.excerpt import Excerpt, bounded
 from cellblock.output.feed import Feed
 from cellblock.output.media import Media, Origin
 from cellblock.output.mime import display_text, is_only_a_name

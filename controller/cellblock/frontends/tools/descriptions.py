@@ -4,12 +4,6 @@ import json
 
 from cellblock.models.gateways import Description
 
-# The best known of what the default image has. Every word is sent with each of a model's turns.
-PACKAGES = (
-    "pandas numpy scipy scikit-learn statsmodels sympy matplotlib seaborn pillow opencv pyarrow "
-    "duckdb openpyxl python-docx python-pptx pdfplumber pypdf reportlab beautifulsoup4 pytest"
-)
-PROGRAMS = "git rg jq sqlite3 pdftotext unzip patch make"
 MAX_LIST_CHARS = 200
 
 
@@ -82,7 +76,11 @@ def _surroundings(sandbox: Description) -> str:
         facts.append("There is no network, so no pip install.")
     if sandbox.memory:
         facts.append(f"Memory: {sandbox.memory >> 20} MiB.")
-    facts.append(f"Installed: {PACKAGES}, and more. Programs: {PROGRAMS}.")
+    # Importing `backends` is slow, and an SDK that only connects to a server has no other need.
+    from cellblock.backends.contents import PACKAGES, PROGRAMS
+
+    facts.append(f"Installed: {' '.join(PACKAGES)}. Programs: {' '.join(PROGRAMS)}.")
+    facts.append("Plots draw Chinese and Arabic as is: set no font, reshape nothing.")
     if sandbox.packages:
         facts.append(f"Also installed: {_listed(sandbox.packages)}.")
     return " ".join(facts)

@@ -47,6 +47,15 @@ def _on_variables(request: ExecuteRequest, result: Result) -> Notice | None:
             "nothing_kept",
             "No variables were kept. To keep them, pass the same `session` name in each call.",
         )
+    is_first_call = result.call == 1 and result.state == "kept"
+    if is_first_call and result.error and result.error.name == "NameError":
+        return Notice(
+            "new_session",
+            "This was the first call of a new session, so it had no variables. If an earlier call "
+            "set that name, this client has connected anew since: pass the same `session` name in "
+            "each call, or have the user run `cellblock mcp --session NAME` (over HTTP, "
+            "/mcp?session=NAME).",
+        )
     return None
 
 
