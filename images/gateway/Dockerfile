@@ -35,15 +35,16 @@ ARG PACKAGES
 RUN python3 -B /opt/cellblock/packages.py PACKAGES \
     && MPLCONFIGDIR=/opt/cellblock/matplotlib python3 -c "import matplotlib.pyplot"
 
+# fonts.py says why two of matplotlib's files get a line more.
 # /run/cellblock is what keeps code away from the gateway's socket.
 COPY gateway/cellblock_gateway /opt/cellblock/python/cellblock_gateway
 RUN chmod -R a+rX /opt/cellblock \
     && python3 -m compileall -q /opt/cellblock/python \
     && cd "$(python3 -c 'import site; print(site.getsitepackages()[0])')" \
     && echo /opt/cellblock/python > cellblock.pth \
-    && echo 'import sys, cellblock_gateway.fonts; cellblock_gateway.fonts.install(sys.modules[__name__])' \
-        >> matplotlib/font_manager.py \
-    && python3 -m compileall -q matplotlib/font_manager.py \
+    && echo 'import cellblock_gateway.fonts; cellblock_gateway.fonts.extend(__name__)' \
+        | tee -a matplotlib/font_manager.py >> matplotlib/_mathtext.py \
+    && python3 -m compileall -q matplotlib/font_manager.py matplotlib/_mathtext.py \
     && install -d -m 0700 -o 60999 /run/cellblock \
     && install -d -m 0777 /run/cellblock/door /run/cellblock/socket /run/cellblock/egress \
         /outbox /packages \

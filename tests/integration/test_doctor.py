@@ -134,8 +134,12 @@ def test_an_image_without_its_defences_fails_each_check_of_them(examined, weaken
     as_the_gateway += "; linux.forbid_limiting_others = lambda: None"
     weaken(
         edits=[
-            ("linux.py", "if abi < 2:", "if True:"),
-            ("tags.py", "if name.isdigit()", f"if name.isdigit() and not {is_sleep}"),
+            ("system/linux.py", "if abi < 2:", "if True:"),
+            (
+                "system/process_tags.py",
+                "if name.isdigit()",
+                f"if name.isdigit() and not {is_sleep}",
+            ),
             ("__main__.py", "os.setuid(uid)", as_the_gateway),
         ]
     )
@@ -188,7 +192,7 @@ def test_a_proxy_that_lets_everything_through_fails(examined, monkeypatch, tmp_p
 
     def with_open_rules(backend, api, role, environment, config):
         if role == "proxy":
-            config["Mounts"].append(spec.HostFolder(rules, "/opt/proxy/rules.py"))
+            config["Mounts"].append(render.bind(rules, "/opt/proxy/rules.py"))
         return create(backend, api, role, environment, config)
 
     monkeypatch.setattr(DockerBackend, "_create", with_open_rules)

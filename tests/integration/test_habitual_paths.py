@@ -23,6 +23,11 @@ def test_the_home_folder_is_the_same_by_every_route(box):
     assert box.bash("echo ~user $USER").stdout == "/home/user user\n"
 
 
+def test_the_habitual_folders_are_bounded(box):
+    sizes = box.bash("df --output=size -h /tmp ~ $TMPDIR").stdout.split()[1:]
+    assert sizes == ["1.0G"] * 3
+
+
 def test_the_root_can_be_listed(box):
     assert box.run("import os; {'tmp', 'workspace'} <= {*os.listdir('/')}").value == "True"
 
@@ -50,6 +55,15 @@ def test_pip_installs_for_the_user_but_in_a_virtualenv_into_that(box):
     )
     in_the_virtualenv, for_the_user = result.stdout.splitlines()
     assert "/venv/lib/" in in_the_virtualenv and "/packages/lib/" in for_the_user
+
+
+def test_what_code_installed_outlasts_the_gateway_and_what_is_in_tmp_does_not(open_box):
+    box = open_box(preload=[])
+    site = "$(python -m site --user-site)"
+    assert box.bash(f"mkdir -p {site}; echo 'answer = 42' > {site}/kept.py; touch /tmp/a ~/a").ok
+    box.stop_gateway()
+    assert box.run("import kept; kept.answer").value == "42"
+    assert box.bash("find /tmp ~ -name a").stdout == ""
 
 
 @pytest.mark.parametrize("last_words", ["pass", "import os; os._exit(1)"])

@@ -15,6 +15,7 @@ DRAW = f"""
 import io, matplotlib.pyplot as plt
 figure, axes = plt.subplots()
 axes.set_xlabel({LABELS!r}); axes.set_title({LABELS!r}, weight="bold")
+axes.set_ylabel("面积 넓이 $m^2_{{总}}$")
 for kind in ("png", "pdf", "svg"):
     figure.savefig(io.BytesIO(), format=kind)
 plt.close()

@@ -46,7 +46,8 @@ def made(image):
             api.remove_image(tag, force=True)
 
 
-def test_packages_go_into_an_image_that_is_built_once(made, index, open_box, capfd):
+@pytest.mark.slow
+def test_packages_go_into_an_image_that_is_built_once(made, index, open_box, caplog):
     name = f"extra{secrets.token_hex(4)}"
     with zipfile.ZipFile(index / f"{name}-1.5-py3-none-any.whl", "w") as wheel:
         wheel.writestr(f"{name}.py", "answer = 42")
@@ -56,9 +57,8 @@ def test_packages_go_into_an_image_that_is_built_once(made, index, open_box, cap
         wheel.writestr(f"{about}/RECORD", "")
     wanted = {"packages": f"{name}>=1,<2", "preload": []}
     assert open_box(**wanted).run(f"import {name}; {name}.answer").value == "42"
-    assert "building" in capfd.readouterr().err
     made.append(images.ensure_image(Settings.load(**wanted)))
-    assert "building" not in capfd.readouterr().err
+    assert caplog.text.count("building cellblock-gateway") == 1
 
 
 def test_a_failed_build_names_the_package_and_leaves_the_running_gateway_alone(index, box, shared):
@@ -86,8 +86,8 @@ def test_system_packages_go_into_the_image(made, open_box):
 
 @pytest.mark.slow
 def test_an_unknown_system_package_is_named_and_is_not_taken_for_a_pattern(open_box):
-    with pytest.raises(CellblockError, match=r"Unable to locate package hell\.\+"):
-        open_box(system_packages=["hell.+"]).run("1")
+    with pytest.raises(CellblockError, match=r"Unable to locate package hel\.o"):
+        open_box(system_packages=["hel.o"]).run("1")
 
 
 @pytest.mark.parametrize("package", ["-oDebug=1", "jq; touch b", "jq-", "./a.deb", "?installed"])
