@@ -1,6 +1,5 @@
 """Checkpoints, forks and rescue, with real kernels."""
 
-import asyncio
 import itertools
 import os
 import re
@@ -10,9 +9,8 @@ import time
 import pytest
 
 from cellblock import Sandbox
-from cellblock.controller import Controller
 from cellblock.errors import Conflict, InvalidRequest, NotFound
-from cellblock.settings import Settings
+from rescuing import await_rescue
 from waiting import eventually
 
 LINUX = tuple(map(int, re.findall(r"\d+", os.uname().release)[:2]))
@@ -41,18 +39,6 @@ def fill(session, rows=1000):
 
 def name():
     return f"fork-{secrets.token_hex(4)}"
-
-
-def await_rescue(**settings):
-    """Until the gateway has tried to take a rescue copy of what the last call left."""
-
-    async def is_due():
-        controller = Controller(Settings.load(**settings))
-        kernels = await (await controller.backend.health()).all_kernels()
-        await controller.close()
-        return any(kernel.is_rescue_due for kernel in kernels.values())
-
-    eventually(lambda: not asyncio.run(is_due()))
 
 
 def test_variables_survive_every_kind_of_death_again_and_again(open_box, place):
@@ -117,7 +103,7 @@ def test_a_fork_that_crashes_in_its_first_cell_is_rescued(box, shared):
     box.run("import os; x = 1")
     with box.fork(name()) as fork:
         await_rescue(**shared)
-        assert "after the fork" in fork.run("os._exit(1)").text
+        assert "after call 1," in fork.run("os._exit(1)").text
         assert fork.run("x").value == "1"
 
 
@@ -188,6 +174,14 @@ def test_a_file_open_for_reading_gets_an_offset_of_its_own(box):
             "f.close(); assert open('log').read() == 'once'",
         ),
         ("f = open('/etc/passwd'); fcntl.flock(f, fcntl.LOCK_SH)", "a lock on", "f.close()"),
+        (
+            "db = sqlite3.connect('wal.db'); db.execute('pragma journal_mode = wal')\n"
+            "db.execute('create table t(a)')",
+            "a lock on /workspace/wal.db",
+            "db.close()",
+        ),
+        ("f = open('buffered.db', 'w+b'); f.write(b'once')", "open for writing", "f.close()"),
+        ("import os; out = os.dup(1)", "its standard output", "os.close(out)"),
         ("m = mmap.mmap(-1, 10)", "shared memory", "m.close()"),
     ],
 )
@@ -202,16 +196,15 @@ def test_what_a_fork_would_break_is_refused_by_name(box, hold, named, release):
     assert box.run("x").value == "1"
 
 
-def test_a_library_with_its_own_thread_pool_is_refused_and_a_progress_bar_is_not(open_box, place):
-    box = open_box(packages="duckdb,tqdm")
-    pool = "import duckdb; duckdb.sql('set threads = 2'); duckdb.sql('select 42').fetchall()"
-    box.run(pool).raise_for_status()
-    with pytest.raises(Conflict, match="duckdb"):
+def test_a_native_thread_pool_that_cannot_be_ended_is_refused_by_its_library(box):
+    box.run("import duckdb; nested = [duckdb.connect(config={'threads': 2})]").raise_for_status()
+    with pytest.raises(Conflict, match=r"threads that may belong to duckdb\."):
         box.checkpoint("no")
-    await_rescue(**place, packages="duckdb,tqdm")
-    result = box.run("import os; os._exit(1)")
-    assert result.state == "lost" and "no rescue copy" in result.text and "duckdb" in result.text
+    box.run("nested.pop().close()")
+    box.checkpoint("closed")
 
+
+def test_a_progress_bar_is_not_refused(box):
     bar = "from tqdm import tqdm\nfor n in tqdm(range(500), mininterval=0): pass"
     box.run(bar)
     box.checkpoint("bar")
@@ -240,15 +233,6 @@ def test_a_dormant_copy_keeps_no_lock_alive(box):
     box.checkpoint("unlocked")
     box.run("fcntl.flock(file, fcntl.LOCK_EX); file.close()")
     assert box.bash("flock --nonblock lockable true").ok
-
-
-def test_a_rescue_copy_gives_way_before_it_could_cost_a_session_its_memory(open_box, place):
-    box = open_box(memory="1g")
-    box.run("import numpy as np; data = np.ones(75_000_000)")  # 600 MB.
-    await_rescue(**place, memory="1g")
-    result = box.run("data += 1; import os; print(data[-1]); os._exit(1)")
-    assert result.stdout == "2.0\n"
-    assert result.state == "lost" and "dropped to stay under" in result.text
 
 
 def test_checkpoints_outlive_a_crash_with_no_rescue_and_end_with_their_session(shared):

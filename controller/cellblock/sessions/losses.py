@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from cellblock.gateway.protocol import Position
+from cellblock.gateway.protocol import Position, RescueStopped
 from cellblock.models.notices import Notice
 from cellblock.sanitiser import sanitise
 from cellblock.sessions.record import Record
@@ -71,8 +71,26 @@ def variables_lost(
     return Notice("variables_lost", sanitise(text), cause=cause.code, checkpoints=checkpoints or [])
 
 
-def variables_restored(cause: Cause, record: Record, copy: Position, in_mid_cell: bool) -> Notice:
-    """Says how far back the rescue went: each call whose work on the variables is gone."""
+def rescue_stopped(news: RescueStopped) -> Notice:
+    after_call = news.copy.call if news.copy else None
+    if after_call:
+        outcome = f"would put them back to how they stood after call {after_call}"
+    else:
+        outcome = "would lose them"
+    text = (
+        f"The variables could not be copied for rescue before this call: {news.obstacle}. "
+        f"Until that is closed or has ended, a crash {outcome}."
+    )
+    return Notice("rescue_stopped", sanitise(text), after_call=after_call)
+
+
+def variables_restored(
+    cause: Cause, record: Record, copy: Position, in_mid_cell: bool, obstacle: str = ""
+) -> Notice:
+    """Says how far back the rescue went: each call whose work on the variables is gone.
+
+    `obstacle` is why a newer copy was refused, if one was.
+    """
     sent = {call.number: call.cells for call in record.recent_calls}
     if in_mid_cell and record.calls in sent:
         sent[record.calls] -= 1  # The cell that was lost is the result's own news.
@@ -88,6 +106,8 @@ def variables_restored(cause: Cause, record: Record, copy: Position, in_mid_cell
     else:
         point = f"after call {copy.call}"
     lines = [f"Variables were restored to how they stood {point}, since {cause.words}."]
+    if obstacle:
+        lines[0] += f" No later copy could be taken: {obstacle}."
     if undone:
         shown = [call for call in record.recent_calls if call.number in undone]
         count = "1 call" if len(undone) == 1 else f"{len(undone)} calls"

@@ -194,6 +194,8 @@ class Session:
         else:
             self._become(SessionState.IDLE)
             self.record.deaths = 0
+            if cell.report.rescue_stopped:
+                self.add_notice(losses.rescue_stopped(cell.report.rescue_stopped))
 
     # Checkpoints
 
@@ -342,7 +344,7 @@ class Session:
                 pass
             else:
                 notice = losses.variables_restored(
-                    cause, record, kernel.model.position, in_mid_cell
+                    cause, record, kernel.model.position, in_mid_cell, kernel.model.rescue_obstacle
                 )
                 self.add_notice(notice, "restored")
                 self._note_replacement()

@@ -63,6 +63,7 @@ class KernelModel:
     checkpoints: list[str] = field(default_factory=list)
     position: Position = field(default_factory=Position)  # That of its variables.
     is_rescue_due: bool = False  # A rescue copy is planned, or is being taken.
+    rescue_obstacle: str = ""  # Why the rescue copy is not newer, if one was refused.
 
 
 @dataclass
@@ -78,10 +79,19 @@ class ExecutionOptions:
 
 
 @dataclass
+class RescueStopped:
+    """A rescue copy was refused, for the first time since one was last taken."""
+
+    obstacle: str
+    copy: Position | None = None  # That of the older copy, if there is one.
+
+
+@dataclass
 class CellReport:
     """What the gateway saw as a cell ended. It is not sent when it has only these defaults."""
 
     outbox_stamp: str = ""  # Changes whenever a file in $ARTIFACTS does.
+    rescue_stopped: RescueStopped | None = None  # It happened before this cell began.
 
 
 @dataclass

@@ -19,9 +19,9 @@ def furnish_home(home: str) -> None:
     shutil.copytree("/opt/cellblock/matplotlib", f"{home}/.cache/matplotlib")
 
 
-def move_in(family: str) -> None:
+def move_in(scratch_id: str) -> None:
     """Make the folders, and shut this process out of those of other sessions."""
-    own = [f"{root}/{family}" for root in PRIVATE_ROOTS]
+    own = [f"{root}/{scratch_id}" for root in PRIVATE_ROOTS]
     os.environ.update(HOME=HOME, TMPDIR=own[0])
     # Left to look for itself, tempfile takes a full tmpfs for none, and moves on to a shared one.
     tempfile.tempdir = own[0]
@@ -34,9 +34,9 @@ def move_in(family: str) -> None:
     linux.landlock(withheld | {"/": ~linux.LANDLOCK_READ_DIR})
 
 
-def remove(family: str) -> None:
+def remove(scratch_id: str) -> None:
     for root in PRIVATE_ROOTS:
-        remove_tree(f"{root}/{family}")
+        remove_tree(f"{root}/{scratch_id}")
 
 
 def remove_tree(top: str) -> None:
@@ -56,5 +56,5 @@ def remove_tree(top: str) -> None:
 
 def remove_leftovers() -> None:
     """The outbox is a volume, and so outlives a container that was killed."""
-    for family in os.listdir("/outbox"):
-        remove(family)
+    for scratch_id in os.listdir("/outbox"):
+        remove(scratch_id)

@@ -14,17 +14,14 @@ from traitlets import Type
 from cellblock_gateway.kernel import streams
 from cellblock_gateway.kernel.messenger import Messenger
 from cellblock_gateway.kernel.shell import Shell
-
-# When memory runs out, a running kernel goes before an idle one. The fork server ranks one that is
-# growing above both.
-RUNNING_OOM_SCORE, IDLE_OOM_SCORE = b"300", b"100"
+from cellblock_gateway.system.oom_score import OwnRank
 
 
 class Kernel(IPythonKernel):
     shell_class = Type(Shell)
     shell: Shell
     session: Messenger
-    oom_score_file: int
+    oom_rank: OwnRank
 
     def __init__(self, **options: Any) -> None:
         super().__init__(_execute_sleep=0.0, **options)
@@ -58,7 +55,7 @@ class Kernel(IPythonKernel):
         shell._last_traceback, shell._last_traceback_during_displayhook = None, False
         shell.swallowed_an_error = False
         self._forward_input(allow_stdin)
-        os.write(self.oom_score_file, RUNNING_OOM_SCORE)
+        self.oom_rank.set_running()
         try:
             try:
                 self._cell = asyncio.current_task()
@@ -77,7 +74,7 @@ class Kernel(IPythonKernel):
             self.hold_signals()  # A handler may have raised in the middle of the first try.
         if os.getpid() != self.session.owner:
             _end_child(error)
-        os.write(self.oom_score_file, IDLE_OOM_SCORE)
+        self.oom_rank.set_idle()
         self._restore_input()
         streams.mend(self.session.pipes)
         failed = error is not None or shell._last_traceback_during_displayhook

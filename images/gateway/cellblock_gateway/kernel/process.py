@@ -10,18 +10,20 @@ import sys
 import traceback
 from collections import deque
 from contextlib import suppress
-from typing import Any, NoReturn
+from typing import NoReturn
 
-import orjson
 from traitlets.config import Config
 
+from cellblock_gateway import fork_requests
 from cellblock_gateway.channel import Channel
+from cellblock_gateway.fork_requests import ForkCopy
 from cellblock_gateway.forkserver import shared_memory
 from cellblock_gateway.kernel import copies, libraries, locales, streams
-from cellblock_gateway.kernel.kernel import IDLE_OOM_SCORE, Kernel
+from cellblock_gateway.kernel.kernel import Kernel
 from cellblock_gateway.kernel.loop import Loop
 from cellblock_gateway.kernel.messenger import Messenger
 from cellblock_gateway.kernel.signals import OWN_TASK, Signals
+from cellblock_gateway.system.oom_score import OwnRank
 
 # Variables that Python or a preloaded library has already read.
 READ_AT_START = (
@@ -54,7 +56,7 @@ class KernelProcess:
         self._context = contextvars.copy_context()
         self._requests: deque[list[bytes]] = deque()
         self._answering: asyncio.Task[None] | None = None
-        self._checkpoint_request: dict[str, Any] | None = None
+        self._checkpoint_request: ForkCopy | None = None
         self._is_stale = False
 
     def attach(self, marker: str, descriptors: list[int]) -> None:
@@ -69,8 +71,7 @@ class KernelProcess:
 
     def resume(self, marker: str, link: int) -> None:
         self._messenger.connect(Channel(socket.socket(fileno=link)), bytes.fromhex(marker))
-        self._kernel.oom_score_file = os.open("/proc/self/oom_score_adj", os.O_WRONLY)
-        os.write(self._kernel.oom_score_file, IDLE_OOM_SCORE)
+        self._kernel.oom_rank = OwnRank()
         self._kernel.hold_signals()
         self._loop.renew_wake_up()
         self._loop.add_reader(link, self._take_requests)
@@ -91,14 +92,15 @@ class KernelProcess:
                 self._checkpoint_request = None
                 [link] = self._messenger.channel.take_descriptors(1)
                 if woken := copies.leave_copy(self._kernel, self._loop, request, link):
-                    request, descriptors = woken
-                    self.attach(request["marker"], descriptors)
+                    self.attach(woken.marker, woken.descriptors)
 
     def _take_requests(self) -> None:
         try:
             while not self._checkpoint_request and (packet := self._messenger.channel.poll()):
                 if len(packet) == 1:
-                    self._checkpoint_request = orjson.loads(packet[0])
+                    _, request = fork_requests.decode(packet[0])
+                    assert isinstance(request, ForkCopy)
+                    self._checkpoint_request = request
                     self._loop.stop()
                 else:
                     self._requests.append(packet)

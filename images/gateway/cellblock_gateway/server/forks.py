@@ -9,6 +9,7 @@ from typing import Any
 
 import orjson
 
+from cellblock_gateway.fork_requests import End, ForkCopy, ForkKernel, NewTag, Request, Wait, encode
 from cellblock_gateway.server.link import Link
 
 FORK_SECONDS = 30
@@ -36,39 +37,35 @@ class ForkServerClient:
         self._answers: dict[int, asyncio.Future[Any]] = {}
         self._listener = asyncio.get_event_loop().create_task(self._listen())
 
-    def ask(self, op: str, **arguments: Any) -> asyncio.Future[Any]:
-        request = next(self._requests)
-        answer = self._answers[request] = asyncio.get_running_loop().create_future()
-        self.link.tell(op=op, request=request, **arguments)
+    def ask(self, request: Request) -> asyncio.Future[Any]:
+        """Requests are carried out in order, whether or not the answer is awaited."""
+        number = next(self._requests)
+        answer = self._answers[number] = asyncio.get_running_loop().create_future()
+        self.link.send([encode(request, number)])
         return answer
 
     async def fork(
-        self,
-        parent: Link,
-        pipes: Sequence[int] = (),
-        *,
-        tag: int = 0,
-        is_rescue: bool = False,
-        **request: Any,
+        self, parent: Link, request: ForkKernel | ForkCopy, pipes: Sequence[int] = ()
     ) -> Fork:
-        """Have the process behind `parent` fork. The child is given `pipes`."""
-        tag = tag or await self.ask("enrol")
+        """Have the process behind `parent` fork, under a new tag unless the request has one.
+
+        The child is given `pipes`. Raises `ForkRefused`.
+        """
+        tag = request.tag = request.tag or await self.ask(NewTag())
         ours, theirs = socket.socketpair()
         link = Link(ours)
-        parent.send(
-            [orjson.dumps({"op": "fork", "tag": tag, **request})], [theirs.detach(), *pipes]
-        )
+        parent.send([encode(request)], [theirs.detach(), *pipes])
         try:
             pid = await _greeting(link)
         except BaseException:
             link.close()
-            self.ask("end", tag=tag)
+            self.ask(End(tag))
             raise
-        return Fork(pid, tag, link, self.ask("wait", pid=pid, tag=tag, is_rescue=is_rescue))
+        return Fork(pid, tag, link, self.ask(Wait(pid, tag)))
 
     def dismiss(self, fork: Fork) -> None:
         """End a checkpoint."""
-        self.ask("end", tag=fork.tag)
+        self.ask(End(fork.tag))
         fork.link.close()
 
     async def _listen(self) -> None:

@@ -4,19 +4,21 @@ import asyncio
 import signal
 import time
 from collections.abc import Awaitable
-from typing import Any, Protocol
+from typing import Protocol
 
 import orjson
 from traitlets.config import Configurable
 
 from cellblock_gateway import protocol
+from cellblock_gateway.fork_requests import End, ForkCopy, ForkKernel
 from cellblock_gateway.protocol import CellReport, ExecutionOptions, KernelModel, Position
 from cellblock_gateway.server import outbox
-from cellblock_gateway.server.checkpoints import Checkpoints
+from cellblock_gateway.server.checkpoints import Checkpoint, Checkpoints
 from cellblock_gateway.server.forks import ForkServerClient
 from cellblock_gateway.server.link import Link
 from cellblock_gateway.server.process import ForkedProcess
 from cellblock_gateway.server.relay import Message, publication
+from cellblock_gateway.server.rescue import Rescue
 
 FIRST_LEASE_SECONDS = 10
 NOTHING_TO_REPORT = CellReport()
@@ -40,6 +42,7 @@ class KernelHandle(Configurable):
         super().__init__()
         self.kernel_id, self.scratch_id = kernel_id, scratch_id
         self.checkpoints = Checkpoints(server)
+        self._rescue = Rescue(server)
         self.changing = asyncio.Lock()
         self._server = server
         self._clients: list[Client] = []  # The last one made the latest request, and gets output.
@@ -69,12 +72,13 @@ class KernelHandle(Configurable):
             scratch_id=self.scratch_id,
             checkpoints=self.checkpoints.names(),
             position=self._options.position,
-            is_rescue_due=self.checkpoints.rescue_is_due,
+            is_rescue_due=self._rescue.is_due,
+            rescue_obstacle=self._rescue.obstacle,
         )
 
-    async def launch(self, template: Link, **request: Any) -> ForkedProcess:
+    async def launch(self, template: Link, request: ForkKernel) -> ForkedProcess:
         process = ForkedProcess(self._server, self._deliver, self._on_cell_end)
-        await process.start(template, family=self.scratch_id, **request)
+        await process.start(template, request)
         return process
 
     def admit(self, client: Client) -> None:
@@ -97,7 +101,7 @@ class KernelHandle(Configurable):
             self._options = ExecutionOptions(**options)
             if self._options.kill_after:
                 self._kill_at = time.monotonic() + self._options.kill_after
-        self.checkpoints.postpone_rescue()
+        self._rescue.note_request()
         self._server.last_request = asyncio.get_running_loop().time()
         self.process.submit(request)
 
@@ -105,41 +109,48 @@ class KernelHandle(Configurable):
         if self.is_busy:
             await self.process.send_signal(signal.SIGINT)
 
-    async def checkpoint(self, name: str) -> None:
+    async def checkpoint(self, name: str, *, is_for_new_session: bool = False) -> None:
         async with self.changing:
-            await self.checkpoints.take(name, self.process.fork.link, self._options.position)
+            request = ForkCopy(is_for_new_session=is_for_new_session)
+            copy = await self._server.fork(self.process.fork.link, request)
+            self.checkpoints.keep(name, Checkpoint(copy, self._options.position))
 
     async def restore(self, name: str | None) -> None:
         """Replace the process with a fork of a checkpoint, or for None of the rescue copy."""
         async with self.changing:
-            checkpoint = await self.checkpoints.find(name)
-            await self._replace(await self.launch(checkpoint.fork.link, is_new_session=False))
+            checkpoint = await self._rescue.find() if name is None else self.checkpoints.find(name)
+            await self._replace(
+                await self.launch(checkpoint.fork.link, ForkKernel(self.scratch_id))
+            )
             self._options.position = checkpoint.position
-            if name is not None:
-                self.checkpoints.drop_rescue()
+            if name is None:
+                self._rescue.note_restore(self.process.fork)
+            else:
+                self._rescue.drop()
                 self._plan_rescue()
 
     async def restart(self) -> None:
         """Replace the process with an empty one. Checkpoints that have a name stay."""
         async with self.changing:
-            await self._replace(await self.launch(self._server.link, in_a_hurry=False))
+            await self._replace(await self.launch(self._server.link, ForkKernel(self.scratch_id)))
             self._options.rescue, self._options.position = False, Position()
-            self.checkpoints.drop_rescue()
+            self._rescue.drop()
 
     async def end(self) -> None:
         async with self.changing:
             self._hang_up()
             self._options.rescue = False
             self.checkpoints.drop_all()
+            self._rescue.drop()
             await self.process.kill()
             await self.process.close()
 
     async def _replace(self, process: ForkedProcess) -> None:
         replaced, self.process = self.process, process
-        self.checkpoints.postpone_rescue()
+        self._rescue.postpone()
         self._hang_up()
         await replaced.close()
-        self._server.ask("end", tag=replaced.fork.tag)
+        self._server.ask(End(replaced.fork.tag))
 
     def _hang_up(self) -> None:
         for client in list(self._clients):
@@ -154,7 +165,7 @@ class KernelHandle(Configurable):
         """Returns what the client is to hear just before the cell's `idle`."""
         self._last_seen = time.time()
         self._plan_rescue()
-        report = CellReport()
+        report = CellReport(rescue_stopped=self._rescue.take_news())
         if self._options.outbox:
             folder = outbox.path_of(self.scratch_id, self._options.outbox)
             report.outbox_stamp = outbox.stamp(folder)
@@ -162,4 +173,4 @@ class KernelHandle(Configurable):
 
     def _plan_rescue(self) -> None:
         if self._options.rescue and not self.is_busy:
-            self.checkpoints.plan_rescue(self.process.fork.link, self._options.position)
+            self._rescue.plan(self.process.fork, self._options.position)

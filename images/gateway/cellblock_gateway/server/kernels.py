@@ -8,6 +8,7 @@ from typing import Any
 from jupyter_server.services.kernels.kernelmanager import MappingKernelManager
 from tornado.web import HTTPError
 
+from cellblock_gateway.fork_requests import ForkKernel, RemoveFolders
 from cellblock_gateway.server.forks import ForkRefused, ForkServerClient
 from cellblock_gateway.server.kernel import KernelHandle
 from cellblock_gateway.server.link import Link
@@ -27,18 +28,18 @@ class Kernels(MappingKernelManager):
 
     async def start_kernel(self, kernel_name: str, **_: Any) -> str:  # type: ignore[override]
         try:
-            return await self._add(
-                uuid.uuid4().hex[:16], self.server.link, in_a_hurry=kernel_name == "python3-now"
-            )
+            request = ForkKernel(uuid.uuid4().hex[:16], in_a_hurry=kernel_name == "python3-now")
+            return await self._add(self.server.link, request)
         except (ForkRefused, OSError) as error:
             raise HTTPError(500, f"No kernel could be forked: {error}") from None
 
     async def fork_kernel(self, origin: KernelHandle) -> KernelHandle:
         name = ""  # No client can give a checkpoint this name.
-        await origin.checkpoint(name)
+        await origin.checkpoint(name, is_for_new_session=True)
         try:
-            copy = (await origin.checkpoints.find(name)).fork
-            return self.find(await self._add(origin.scratch_id, copy.link, is_new_session=True))
+            copy = origin.checkpoints.find(name).fork
+            request = ForkKernel(origin.scratch_id, is_new_session=True)
+            return self.find(await self._add(copy.link, request))
         finally:
             origin.checkpoints.drop(name)
 
@@ -48,7 +49,7 @@ class Kernels(MappingKernelManager):
         self.last_ended = time.monotonic()
         await kernel.end()
         if all(other.scratch_id != kernel.scratch_id for other in self._kernels.values()):
-            self.server.ask("clean", family=kernel.scratch_id)
+            self.server.ask(RemoveFolders(kernel.scratch_id))
 
     async def interrupt_kernel(self, kernel_id: str) -> None:  # type: ignore[override]
         await self.find(kernel_id).interrupt()
@@ -71,8 +72,8 @@ class Kernels(MappingKernelManager):
             elif kernel.is_overdue:
                 await kernel.process.kill()
 
-    async def _add(self, scratch_id: str, template: Link, **request: Any) -> str:
-        kernel = KernelHandle(str(uuid.uuid4()), scratch_id, self.server)
-        kernel.process = await kernel.launch(template, **request)
+    async def _add(self, template: Link, request: ForkKernel) -> str:
+        kernel = KernelHandle(str(uuid.uuid4()), request.scratch_id, self.server)
+        kernel.process = await kernel.launch(template, request)
         self._kernels[kernel.kernel_id] = kernel
         return kernel.kernel_id

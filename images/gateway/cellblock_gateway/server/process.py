@@ -3,8 +3,8 @@
 import asyncio
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
-from typing import Any
 
+from cellblock_gateway.fork_requests import End, ForkKernel, Signal
 from cellblock_gateway.server.forks import Fork, ForkServerClient
 from cellblock_gateway.server.link import Link
 from cellblock_gateway.server.relay import Message, Relay, publication
@@ -39,12 +39,12 @@ class ForkedProcess:
     def obituary(self) -> Message:
         return publication("status", {"execution_state": "dead"}, metadata={"cause": self.cause})
 
-    async def start(self, template: Link, **request: Any) -> None:
+    async def start(self, template: Link, request: ForkKernel) -> None:
         """Have `template`, which is the fork server or a checkpoint, fork this process."""
         pipes = [pipe.write_end for pipe in self.relay.pipes]
         try:
-            marker = self.relay.marker.hex()
-            self.fork = await self._server.fork(template, pipes, marker=marker, **request)
+            request.marker = self.relay.marker.hex()
+            self.fork = await self._server.fork(template, request, pipes)
         except BaseException:
             self.relay.close()
             raise
@@ -55,12 +55,12 @@ class ForkedProcess:
         self.fork.link.send(request)
 
     async def send_signal(self, number: int) -> None:
-        await self._server.ask("signal", pid=self.fork.pid, tag=self.fork.tag, number=number)
+        await self._server.ask(Signal(self.fork.pid, self.fork.tag, number))
 
     async def kill(self) -> None:
         """Kill the kernel and everything that it started."""
         if self.is_alive:
-            await self._server.ask("end", tag=self.fork.tag)
+            await self._server.ask(End(self.fork.tag))
             await asyncio.wait([self.fork.ended], timeout=KILL_SECONDS)
 
     async def close(self) -> None:
