@@ -165,7 +165,8 @@ async def list_files(box: AsyncSandbox, count: int) -> Chore:
 async def put_notebook(box: AsyncSandbox, count: int) -> None:
     chance, made = random.Random(count), []
     for n in range(count):
-        picture = {"image/png": base64.b64encode(chance.randbytes(20_000)).decode()}
+        png = b"\x89PNG\r\n\x1a\n" + chance.randbytes(20_000)
+        picture = {"image/png": base64.b64encode(png).decode()}
         outputs = [{"name": "stdout", "output_type": "stream", "text": prose(n % 40)}]
         outputs += [{"data": picture, "metadata": {}, "output_type": "display_data"}] * (n % 5 == 0)
         cell = {"cell_type": "code", "execution_count": n, "id": f"c{n}", "metadata": {}}
@@ -192,6 +193,37 @@ async def edit_by_id(box: AsyncSandbox, count: int) -> Chore:
         lambda box: box.notebooks.edit("chore.ipynb", **change),
         ("notebook", {"notebook_path": "chore.ipynb", **change}),
         ["notebook", "edit", "chore.ipynb", "--id", change["cell_id"], "--content", "y = 1"],
+    )
+
+
+async def move_cell(box: AsyncSandbox, count: int) -> Chore:
+    await put_notebook(box, count)
+    change = {"action": "move", "cell_index": 0, "to_index": count - 1}
+    return Chore(
+        f"to position {count - 1}.",
+        lambda box: box.notebooks.edit("chore.ipynb", **change),
+        ("notebook", {"notebook_path": "chore.ipynb", **change}),
+        ["notebook", "move", "chore.ipynb", "--index", "0", "--to", str(count - 1)],
+    )
+
+
+async def run_one_cell(box: AsyncSandbox, count: int) -> Chore:
+    await put_notebook(box, count)
+    last = count - 1
+    return Chore(
+        f"{last} 温度",
+        lambda box: box.notebooks.run("chore.ipynb", cell_index=last),
+        ("notebook_run", {"notebook_path": "chore.ipynb", "cell_index": last}),
+        ["notebook", "run", "chore.ipynb", "--index", str(last)],
+    )
+
+
+async def export(box: AsyncSandbox, count: int) -> Chore:
+    await box.session(SESSION).run([f"print({line!r})" for line in prose(count)], reset=True)
+    return Chore(
+        f"Wrote {count} cells",
+        lambda box: box.session(SESSION).export("export.ipynb", overwrite=True),
+        cli=["session", "export", SESSION, "export.ipynb", "--overwrite"],
     )
 
 
@@ -225,5 +257,8 @@ CHORES: list[tuple[str, int, Callable[[AsyncSandbox, int], Awaitable[Chore]]]] =
     ("Listing {} files", 200, list_files),
     ("The outline of {} notebook cells", 50, outline),
     ("Editing one of {} cells by its id", 50, edit_by_id),
+    ("Moving one of {} cells", 50, move_cell),
     ("Running {} notebook cells", 50, run_notebook),
+    ("Running one of {} cells", 50, run_one_cell),
+    ("Exporting a session of {} cells", 50, export),
 ]

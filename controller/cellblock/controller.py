@@ -1,7 +1,6 @@
 """The controller: the one way in for every front door."""
 
 import asyncio
-import os
 import sys
 from collections.abc import AsyncGenerator, AsyncIterable, Awaitable, Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -27,10 +26,12 @@ from cellblock.models.notebooks import (
     NotebookCreate,
     NotebookEdit,
     NotebookEdited,
+    NotebookExported,
     NotebookRan,
     NotebookRead,
     NotebookRun,
     NotebookView,
+    SessionExport,
 )
 from cellblock.models.operations import Answer, Asked, Operation
 from cellblock.models.sessions import CheckpointRequest, SessionList, SessionRef
@@ -311,12 +312,21 @@ class Controller:
         runner = await asyncio.to_thread(
             Runner, request, self._editor.store, self.store, self.settings, feed
         )
-        beside_it = os.path.dirname(runner.notebook.path) or None
-        cwd = self.workspace.folder(request.cwd if request.session else beside_it)
+        destination = runner.destination(self.workspace)
         self.audit.require(
             "notebook_write", action="run", path=request.output or request.path, cwd=request.cwd
         )
-        return await self.runs.run(runner, Destination(request.session, cwd, request.env))
+        return await self.runs.run(runner, destination)
+
+    @handles(ops.EXPORT_SESSION)
+    async def _export_session(self, request: SessionExport) -> NotebookExported:
+        from cellblock.notebook.export import export
+
+        entries = self.sessions.transcript(request).entries()
+        self.audit.require(
+            "notebook_write", action="export", path=request.path, session=request.session
+        )
+        return await asyncio.to_thread(export, entries, request, self._editor.store)
 
     @handles(ops.DESCRIBE)
     async def _describe(self, _: Nothing) -> Description:

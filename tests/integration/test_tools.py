@@ -92,7 +92,7 @@ def test_the_description_says_when_there_is_no_sandbox_and_no_python(place, tmp_
         ("python", ONE | {"session": "a/b"}, "session:"),
         ("python", ONE | {"session": "~other"}, "another client's"),
         ("python", ONE | {"cwd": "absent"}, "absent"),
-        ("notebook", {"action": ["edit"], "notebook_path": "a"}, "edit, insert, delete, create"),
+        ("notebook", {"action": ["edit"], "notebook_path": "a"}, "edit, insert, delete, move"),
         ("notebook_read", {"notebook_path": "absent.ipynb"}, "absent.ipynb"),
         ("notebook_read", {"notebook_path": ""}, "notebook_path:"),
         ("artifact_read", {"id": "artifact://absent"}, "absent"),

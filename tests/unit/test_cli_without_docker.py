@@ -106,7 +106,7 @@ def test_cells_are_appended_moved_retyped_and_read_in_pages(cellblock):
     assert retyped[1].startswith("Replaced cell 0 (raw).")
     assert cellblock("notebook", "clear-outputs", "a.ipynb")[1].startswith("Cleared the outputs")
     page = cellblock("notebook", "read", "a.ipynb", "--count", "2")[1]
-    assert page.endswith("b\n[More cells follow. Read on with --index 1 --count 2.]\n")
+    assert page.endswith("b\n[More cells follow. Read on with --index 1 --count 1.]\n")
 
 
 def test_an_edit_in_a_terminal_is_collapsed_and_literal(cellblock):

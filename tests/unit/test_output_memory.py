@@ -46,4 +46,4 @@ async def test_a_notebook_run_lets_go_of_cleared_displays_and_still_updates_the_
         alive.append(weakref.ref(data))
     await recorder.take(Shown("update_display_data", {"text/plain": "new"}, display_id="0"))
     assert [bundle() for bundle in alive if bundle()] == [{"n": 99}]
-    assert [entry["data"] for entry in recorder.cells[0].stored()] == [{"text/plain": ["new"]}]
+    assert recorder.results()[0]["outputs"][0]["data"] == {"text/plain": ["new"]}

@@ -1,14 +1,17 @@
 """Notebooks: edits, and bounded views."""
 
-from typing import Annotated, Literal, Self
+import json
+import keyword
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, model_validator
+from pydantic import Field, field_validator, model_validator
 
 from cellblock.models.artifacts import Artifact, OutputBound
 from cellblock.models.base import Env, PathText, Response, SessionName, Text
 from cellblock.models.calls import CellError, Image, State, Status
 from cellblock.models.files import FileRef
 from cellblock.models.notices import WithNotices
+from cellblock.models.sessions import SessionRef
 
 MAX_SOURCE_CHARS = 10_000_000
 
@@ -93,13 +96,51 @@ class NotebookCreate(FileRef):
 
 
 class NotebookRun(Bounded):
+    """Run every code cell, one cell, or a range of them."""
+
+    cell_index: int | None = Field(None, description="Run only this cell.")
+    cell_id: Label | None = Field(None, description="Run only this cell.")
+    from_index: int | None = Field(None, description="The first cell to run.")
+    to_index: int | None = Field(None, description="The last cell to run.")
+    parameters: dict[str, Any] | None = Field(None, description="As in papermill.")
     output: PathText | None = Field(None, description="Save here, and leave `path` as it is.")
-    session: SessionName | None = Field(None, description="By default, a new one in its folder.")
+    keep: bool = Field(
+        False, description="Run in the notebook's own session, as a run of some cells always does."
+    )
+    session: SessionName | None = Field(None, description="By default, one in its folder.")
     timeout: float | None = Field(None, description="Seconds for each cell, 1 to 600.")
     env: Env | None = None
 
+    @property
+    def is_partial(self) -> bool:
+        return (self.cell_index, self.cell_id, self.from_index, self.to_index) != (None,) * 4
+
+    @field_validator("parameters")
+    @classmethod
+    def _as_json(cls, parameters: dict[str, Any] | None) -> Any:
+        """The same values whichever way they came, and only ones that have a Python literal."""
+        for name in parameters or ():
+            if not name.isidentifier() or keyword.iskeyword(name):
+                raise ValueError(f"{name!r:.100} is not a name for a Python variable")
+        try:
+            text = json.dumps(parameters, allow_nan=False, ensure_ascii=False)
+            return json.loads(text.encode())
+        except (TypeError, ValueError, RecursionError) as error:
+            raise ValueError(f"should hold only JSON values ({error})") from None
+
+    @model_validator(mode="after")
+    def _one_cell_or_a_range(self) -> Self:
+        names_a_cell = self.cell_index is not None or self.cell_id is not None
+        if names_a_cell and (self.from_index is not None or self.to_index is not None):
+            raise ValueError("give either one cell, or from_index and to_index")
+        if self.to_index is not None and (self.from_index or 0) > self.to_index:
+            raise ValueError("to_index should not come before from_index")
+        return self
+
 
 class NotebookRan(WithNotices):
+    """How a run ended. `text` and `images` have the outputs that fit; the file has them all."""
+
     kind: Literal["notebook"] = "notebook"
     ok: bool
     status: Status
@@ -109,5 +150,21 @@ class NotebookRan(WithNotices):
     cells_run: int
     code_cells: int = Field(description="How many there were to run.")
     error: CellError | None
+    images: list[Image] = []
     artifacts: list[Artifact]
     state: State
+    session: str | None = Field(None, description="The session that has the variables, if any.")
+
+
+class SessionExport(SessionRef):
+    """Write the cells that a session has run as a notebook, with their outputs."""
+
+    path: PathText = Field(description="Relative to the workspace.")
+    overwrite: bool = Field(False, description="Replace the file if it exists.")
+
+
+class NotebookExported(WithNotices):
+    text: str
+    path: str = Field(description="Relative to the workspace.")
+    revision: str
+    total_cells: int

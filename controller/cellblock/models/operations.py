@@ -12,10 +12,12 @@ from cellblock.models.notebooks import (
     NotebookCreate,
     NotebookEdit,
     NotebookEdited,
+    NotebookExported,
     NotebookRan,
     NotebookRead,
     NotebookRun,
     NotebookView,
+    SessionExport,
 )
 from cellblock.models.sessions import CheckpointRequest, SessionList, SessionRef
 
@@ -46,6 +48,9 @@ DELETE_CHECKPOINT = Operation(
     "delete_checkpoint", "DELETE /v1/sessions/{session}/checkpoints/{name}", CheckpointRequest, Done
 )
 FORK = Operation("fork", "POST /v1/sessions/{session}/fork", CheckpointRequest, Done)
+EXPORT_SESSION = Operation(
+    "export_session", "POST /v1/sessions/{session}/export", SessionExport, NotebookExported
+)
 
 LIST_ARTIFACTS = Operation("list_artifacts", "GET /v1/artifacts", Nothing, ArtifactList)
 READ_ARTIFACT = Operation("read_artifact", "GET /v1/artifacts/{id}", ArtifactRead, ArtifactPage)

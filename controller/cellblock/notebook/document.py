@@ -24,7 +24,7 @@ EMPTY = {
 }
 
 # Some editors give a kernel's name and no language. Any other name is some Python environment's.
-_OTHER_KERNELS = re.compile(r"ir\d*|(julia|scala|bash|octave|matlab|sagemath)([-_][\d.]+)?")
+_OTHER_KERNELS = re.compile(r"(julia|scala|bash|octave|matlab|sagemath)([-_][\d.]+)?")
 
 
 class Notebook:
@@ -55,6 +55,7 @@ class Notebook:
         declarations = (
             field(metadata, "application/vnd.databricks.v1+notebook", "language"),
             field(metadata, "kernelspec", "language"),
+            "R" if kernel == "ir" else None,
             kernel if _OTHER_KERNELS.fullmatch(str(kernel)) else None,
             field(metadata, "language_info", "name"),
             field(metadata, "kaggle", "language"),
@@ -195,6 +196,22 @@ def lines(text: str) -> list[str]:
     """Split at newlines alone: `str.splitlines` also splits at form feeds and U+2028."""
     *whole, last = text.split("\n")
     return [line + "\n" for line in whole] + ([last] if last else [])
+
+
+def in_lines(outputs: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """Outputs with their texts split into lines, as Jupyter saves them."""
+
+    def split(mime: str, value: Any) -> Any:
+        is_text = mime.startswith("text/") or mime in ("image/svg+xml", "application/javascript")
+        return lines(value) if is_text and isinstance(value, str) else value
+
+    saved = [dict(output) for output in outputs]
+    for output in saved:
+        if "text" in output:
+            output["text"] = lines(output["text"])
+        if "data" in output:
+            output["data"] = {mime: split(mime, value) for mime, value in output["data"].items()}
+    return saved
 
 
 def joined(text: object) -> str:

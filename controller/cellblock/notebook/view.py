@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Self
 
+from cellblock.artifacts.formats import image_mime
 from cellblock.models.calls import Image
 from cellblock.models.notebooks import Bounded, NotebookCell, NotebookView
 from cellblock.models.notices import Notice
@@ -16,7 +17,6 @@ from cellblock.settings import Settings
 OUTLINE_CHARS = 100
 FRAME_BYTES = 400  # Set aside for a cell's headings and for the notices.
 MAX_IMAGES = 20
-SIGNATURES = {"image/png": b"\x89PNG\r\n\x1a\n", "image/jpeg": b"\xff\xd8\xff"}
 
 
 @dataclass
@@ -55,7 +55,7 @@ class Entry(NamedTuple):
 def view(notebook: Notebook, indexes: range, outline: bool, room: Room) -> NotebookView:
     """As many of these cells as fit. Only a first cell that does not fit is cut."""
     path, total, limit = encodable(notebook.path), len(notebook), room.text_bytes
-    language = _label(notebook.other_language)
+    language = label(notebook.other_language)
     title = f"{sanitise(path)}: {total} cells, revision {notebook.revision}"
     title += f", in {language}" if language else ""
     room.text_bytes -= len(title.encode()) + FRAME_BYTES
@@ -66,7 +66,8 @@ def view(notebook: Notebook, indexes: range, outline: bool, room: Room) -> Noteb
     if next_index is not None:
         also = " and outline=true" if outline else ""
         sentence = f"[More cells follow. Read on with cell_index={next_index}{also}.]"
-        notices.append(Notice("more_cells", sentence, next_index=next_index, outline=outline))
+        fields = {"next_index": next_index, "remaining": len(indexes) - len(entries)}
+        notices.append(Notice("more_cells", sentence, **fields, outline=outline))
     text = "\n".join([title, *(entry.text for entry in entries), *notices])
     return NotebookView(
         text=text.encode()[:limit].decode(errors="ignore"),
@@ -99,7 +100,7 @@ def outputs_view(
 
 def labels(cell: dict[str, Any]) -> tuple[str, str | None]:
     """A cell's type and id."""
-    return _label(cell.get("cell_type")) or "unknown", _label(id_of(cell))
+    return label(cell.get("cell_type")) or "unknown", label(id_of(cell))
 
 
 def encodable(text: str) -> str:
@@ -139,7 +140,8 @@ def _images_of(entries: list[Entry]) -> tuple[list[Image], list[Notice]]:
     return images, [Notice("images_left_out", sentence, cells=short)]
 
 
-def _label(value: object) -> str | None:
+def label(value: object) -> str | None:
+    """A name from the file, as one short and harmless line."""
     return " ".join(sanitise(encodable(value[:200])).split()) if isinstance(value, str) else None
 
 
@@ -208,10 +210,8 @@ def _image(bundle: object) -> Image | None:
         data = base64.b64decode(joined(bundle.get("image/png") or bundle.get("image/jpeg")))
     except ValueError:
         return None
-    for mime, signature in SIGNATURES.items():
-        if data.startswith(signature):
-            return Image(mime=mime, data=data)
-    return None
+    mime = image_mime(data)
+    return Image(mime=mime, data=data) if mime else None
 
 
 def _output_text(output: dict[str, Any], has_image: bool) -> str:

@@ -75,5 +75,8 @@ class HostShell:
         )
         return HostCommand(process, stop)
 
+    def observe(self, output: Output) -> None:
+        """There is no session, and so no transcript."""
+
     async def settle(self, cell: HostCommand) -> bool:
         return False

@@ -34,6 +34,9 @@ class Target(Protocol[CellT]):
 
     async def send(self, code: str, stop: Stop, is_first: bool) -> CellT: ...
 
+    def observe(self, output: Output) -> None:
+        """Hear an output of the cell that was sent last."""
+
     async def settle(self, cell: CellT) -> bool:
         """Take in how the cell ended. True if it never ran, and is to be sent again."""
 
@@ -67,6 +70,7 @@ class Run(ABC, Generic[ResultT]):
         self.stop = Stop()
         self.status: Status = "ok"
         self.cells = [CellResult(index=index) for index in code]
+        self.latest: CellResult | None = None  # The cell that began last.
         self.failed: CellResult | None = None
         self.last_execution = Execution()
 
@@ -131,6 +135,7 @@ class Run(ABC, Generic[ResultT]):
 
     async def _run_cell(self, cell: CellResult, target: Target[CellT]) -> None:
         cell.status, began = "running", time.perf_counter()
+        self.latest = cell
         await self._announce(cell)
         self.begin_cell(cell)
         with ExitStack() as limits:
@@ -155,6 +160,7 @@ class Run(ABC, Generic[ResultT]):
             running = await target.send(self.code[cell.index], self.stop, is_first)
             try:
                 async for output in running:
+                    target.observe(output)
                     await self.take(output)
                     if self.is_full:
                         self.stop.set("overflow")

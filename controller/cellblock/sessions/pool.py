@@ -120,7 +120,7 @@ class Pool:
         """Let a session that has a place keep its kernel, and evict another if that is needed."""
         if session not in self._kept and not session.is_one_off:
             self._kept.add(session)
-            await self._evict_surplus()
+            await self._evict_surplus(notebooks_first=session.record.is_a_notebook_s)
 
     def records(self, name: str | None = None) -> list[Record]:
         """Of the sessions that have a kernel, in this process or, if they are named, in any."""
@@ -135,6 +135,13 @@ class Pool:
         """Each cwd in which the name is known, with or without a kernel."""
         here = {cwd for known, cwd in self._sessions if known == name}
         return sorted(here.union(record.cwd for record in self._store.named(name)))
+
+    def peek(self, name: str, cwd: str) -> Record | None:
+        """A session's record, with or without a kernel, and without waiting for its lock."""
+        if is_named(name):
+            return next((each for each in self._store.named(name) if each.cwd == cwd), None)
+        session = self._sessions.get((name, cwd))
+        return session.record if session else None
 
     def interrupt(self, name: str, cwd: str) -> bool:
         """False if the session has no call to interrupt."""
@@ -253,13 +260,16 @@ class Pool:
         finally:
             self._tidy(session)
 
-    async def _evict_surplus(self) -> None:
+    async def _evict_surplus(self, *, notebooks_first: bool = False) -> None:
+        """Nobody asks for a notebook's session by name, so a row of them must not evict all."""
         limit = self._settings.max_sessions
         while True:
             kept = [session for session in self._kept if not _is_doctor_s(session)]
             idle = [session for session in kept if not session.lock.users]
             if len(kept) <= limit or not idle:
                 return
+            if notebooks_first:
+                idle = [session for session in idle if session.record.is_a_notebook_s] or idle
             oldest = min(idle, key=lambda session: (session.record.last_used, session.record.name))
             self._kept.remove(oldest)
             with suppress(CellblockError):  # Its record is a newer release's.

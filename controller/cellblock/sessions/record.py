@@ -1,5 +1,8 @@
 """What is known of a session between calls. docs/sessions.md describes it as a stored format."""
 
+import hashlib
+import os
+import re
 import secrets
 import time
 from typing import NamedTuple
@@ -58,11 +61,17 @@ class Record(WithNotices):
     collected: dict[str, CollectedFile] = {}
     collected_ids: dict[str, str] = {}  # The artifact that each of those became.
 
+    transcript: str = Field(default_factory=lambda: secrets.token_hex(8))  # Its file's name.
+
     state: State = "kept"
 
     @property
     def is_named(self) -> bool:
         return is_named(self.name)
+
+    @property
+    def is_a_notebook_s(self) -> bool:
+        return bool(re.fullmatch(r"notebook-.*-[0-9a-f]{8}", self.name))
 
     @property
     def is_expired(self) -> bool:
@@ -75,6 +84,12 @@ class Record(WithNotices):
     @property
     def is_blank(self) -> bool:
         return not (self.kernel or self.calls or self.notices)
+
+
+def notebook_session(path: str) -> str:
+    """The name of a notebook's own session, from its path in the workspace."""
+    stem = re.sub(r"[^A-Za-z0-9_]+", "_", os.path.basename(path).removesuffix(".ipynb"))
+    return f"notebook-{stem[:30]}-{hashlib.sha256(os.fsencode(path)).hexdigest()[:8]}"
 
 
 def is_named(session: str) -> bool:

@@ -14,6 +14,7 @@ from cellblock.models.sessions import SessionInfo, SessionList, SessionRef
 from cellblock.sessions import losses
 from cellblock.sessions.pool import Pool
 from cellblock.sessions.setup import KernelSetup
+from cellblock.sessions.transcript import Transcript
 from cellblock.workspace import MOUNT_POINT
 
 logger = logging.getLogger(__name__)
@@ -66,6 +67,13 @@ class Sessions:
             async with self.pool.acquire(ref.session, cwd, Stop()) as session:
                 await to_the_end(session.close())
         return Done(text=f"Closed session {ref.session}.")
+
+    def transcript(self, ref: SessionRef) -> Transcript:
+        """What a session has run. Raises `NotFound`."""
+        record = self.pool.peek(ref.session, self.cwd_of(ref))
+        if not record:
+            raise NotFound(f"There is no session {ref.session!r}, or it has run nothing.")
+        return Transcript(self._backend.settings.home, record.transcript)
 
     def cwd_of(self, ref: SessionRef) -> str:
         """The one kernel that `ref` means, which need not exist yet."""

@@ -3,6 +3,7 @@
 import secrets
 import time
 from contextlib import suppress
+from typing import Any
 
 from cellblock.cancellation import Stop
 from cellblock.errors import Conflict, GatewayError
@@ -19,6 +20,7 @@ from cellblock.sessions.record import CollectedFile, RecentCall, Record
 from cellblock.sessions.setup import KernelSetup, Ready, options_for
 from cellblock.sessions.state import SessionState
 from cellblock.sessions.store import RecordFile
+from cellblock.sessions.transcript import Transcript
 
 MAX_PENDING_NOTICES = 10
 MAX_RECENT_CALLS = 10
@@ -71,6 +73,13 @@ class Session:
         self.record.notices = list(notices)[-MAX_PENDING_NOTICES:]
         if state != "kept" and self.record.state != "lost":
             self.record.state = state
+        if state != "kept":
+            self.transcribe({"note": str(notice)})
+
+    def transcribe(self, entry: dict[str, Any]) -> None:
+        """Add a cell or a note to what an export of the session will have."""
+        if not self.is_one_off:
+            self._transcript(self.record).append(entry, is_first_call=self.record.calls <= 1)
 
     def clear_notices(self) -> None:
         self.record.state, self.record.notices = "kept", []
@@ -114,6 +123,7 @@ class Session:
         if reset:
             record.deaths = 0
             self.clear_notices()
+            self._transcript(record).start_again()
         if reset or not self.kernel:
             record.started = time.time()
         if not self.kernel:
@@ -209,6 +219,7 @@ class Session:
             self._note_replacement()
             self.record.deaths = 0
             self.clear_notices()
+            self.transcribe({"note": f"The variables were restored to checkpoint {name}."})
 
     async def refresh_checkpoints(self) -> list[str]:
         """Their names. One can be killed, as for memory, without a word to this process."""
@@ -222,6 +233,7 @@ class Session:
         record = self.record
         record.env, record.calls = origin.env, origin.calls
         record.idle_timeout = self._settings.idle_timeout
+        self._transcript(origin).copy_to(self._transcript(record))
         options = self._options(Position(origin.calls))
         self._adopt(await self._setup.enter_fork(kernel, record, options))
 
@@ -243,6 +255,7 @@ class Session:
     async def close(self) -> None:
         """End the kernel, and forget that there was one."""
         await self.end()
+        self._transcript(self.record).delete()
         self.record = Record(name=self.record.name, cwd=self.record.cwd)
 
     def disconnect(self) -> None:
@@ -365,6 +378,9 @@ class Session:
         record = self.record
         has_yet_to_run = bool(record.recent_calls) and not record.recent_calls[-1].cells
         record.replaced_after = record.calls - 1 if has_yet_to_run else record.calls
+
+    def _transcript(self, record: Record) -> Transcript:
+        return Transcript(self._settings.home, record.transcript)
 
     def _uncount_cell(self) -> None:
         call = self.record.recent_calls[-1]

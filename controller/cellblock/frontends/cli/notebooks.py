@@ -21,8 +21,11 @@ from cellblock.frontends.cli.options import (
 
 if TYPE_CHECKING:
     from cellblock.models.calls import Image, Progress
+    from cellblock.models.notebooks import NotebookRan, NotebookView
 
 app = group("notebook", "Read, edit and run .ipynb files in the workspace.")
+
+PYTHON_WORDS = {"True": "true", "False": "false", "None": "null"}
 
 Path = Annotated[str, Argument(metavar="PATH", help="Relative to the workspace, or to --cwd.")]
 Index = Annotated[int | None, Option("--index", metavar="N", help="The cell's place, from 0.")]
@@ -58,13 +61,8 @@ def read(
 
     which = {"cell_index": index, "cell_id": id, "count": count, "outline": outline or None}
     view = ask(READ_NOTEBOOK, path=path, cwd=cwd, **which)
-    text = view.text
-    for notice in view.notices:
-        if notice.code == "more_cells":  # Its own sentence names a request's fields, not flags.
-            flags = f"--index {notice.fields['next_index']}"
-            flags += " --outline" if notice.fields["outline"] else f" --count {view.total_cells}"
-            text = f"{text.removesuffix(notice)}[More cells follow. Read on with {flags}.]"
-    show(view, text)
+    body, notices = _in_flags(view)
+    show(view, "\n".join([body, *notices]))
     _save_images(view.images, images)
 
 
@@ -142,6 +140,17 @@ def clear_outputs(
 @command(app)
 def run(
     path: Path,
+    index: Annotated[int | None, Option("--index", metavar="N", help="Run only this cell.")] = None,
+    id: Annotated[str | None, Option("--id", metavar="ID", help="Run only this cell.")] = None,
+    first: Annotated[int | None, Option("--from", metavar="N", help="The first to run.")] = None,
+    last: Annotated[int | None, Option("--to", metavar="N", help="The last to run.")] = None,
+    parameter: Annotated[
+        list[str] | None,
+        Option("--parameter", "-p", metavar="NAME=VALUE", help="JSON, or else text; repeatable."),
+    ] = None,
+    keep: Annotated[
+        bool, Option("--keep", help="Keep the variables, for later runs of some cells.")
+    ] = False,
     output: Annotated[
         str | None, Option("--output", "-o", metavar="PATH", help="Save here, and not in place.")
     ] = None,
@@ -151,6 +160,7 @@ def run(
     ] = None,
     cwd: Cwd = None,
     env: Env = None,
+    images: Images = None,
 ) -> int:
     """Run the code cells in the sandbox, and save their outputs."""
     from contextlib import ExitStack
@@ -159,7 +169,18 @@ def run(
     from cellblock.models.operations import RUN_NOTEBOOK
 
     request = RUN_NOTEBOOK.request.of(
-        path=path, output=output, session=session, timeout=timeout, cwd=cwd, env=variables(env)
+        path=path,
+        cell_index=index,
+        cell_id=id,
+        from_index=first,
+        to_index=last,
+        parameters=_parameters(parameter or []),
+        output=output,
+        keep=keep,
+        session=session,
+        timeout=timeout,
+        cwd=cwd,
+        env=variables(env),
     )
     client, status, has_begun = Client(given.settings()), None, False
 
@@ -179,11 +200,47 @@ def run(
         except streams.Cancelled as error:
             kept = f"The outputs so far go into {output or path}." if has_begun else "Nothing ran."
             raise streams.Cancelled(f"{error} {kept}") from None
-    summary, _, rest = ran.text.partition("\n")
-    show(ran, summary)
+    body, notices = _in_flags(ran)
+    show(ran, body)
     if not given.as_json:
-        streams.note(rest)
+        failure = [f"{ran.error.name}: {ran.error.value}"] if ran.error else []
+        streams.note("\n".join([*failure, *notices]))
+    _save_images(ran.images, images)
     return streams.Exit.after(ran.status)
+
+
+def _in_flags(answer: "NotebookView | NotebookRan") -> tuple[str, list[str]]:
+    """The text without its notices; and those, worded anew where they name a request's fields."""
+    sentences = []
+    for notice in answer.notices:
+        sentence, fields = str(notice), notice.fields
+        if notice.code == "more_cells":
+            rest = "--outline" if fields["outline"] else f"--count {fields['remaining']}"
+            sentence = f"[More cells follow. Read on with --index {fields['next_index']} {rest}.]"
+        elif notice.code == "notebook_stopped" and fields["from_index"] is not None:
+            sentence = (
+                f"It stopped at cell {fields['cell']}, counting from 0. Variables are kept: fix "
+                f"it, and run with --from {fields['from_index']}."
+            )
+        sentences.append(sentence)
+    return answer.text.removesuffix("".join(f"\n{n}" for n in answer.notices)), sentences
+
+
+def _parameters(pairs: list[str]) -> dict[str, Any] | None:
+    import json
+
+    parameters: dict[str, Any] = {}
+    for pair in pairs:
+        name, equals, text = pair.partition("=")
+        if not equals:
+            raise InvalidRequest("--parameter takes NAME=VALUE.")
+        try:
+            # As text, Python's "False" would count as true.
+            value = json.loads(PYTHON_WORDS.get(text, text), parse_constant=str)
+        except (ValueError, RecursionError):
+            value = text
+        parameters[name] = value
+    return parameters or None
 
 
 def _save_images(images: "list[Image]", folder: str | None) -> None:

@@ -2,13 +2,13 @@
 
 from typing import Annotated
 
-from typer import Argument
+from typer import Argument, Option
 
 from cellblock.errors import NotFound
 from cellblock.frontends.cli.options import Cwd, SessionName, command, group, perform
 from cellblock.frontends.cli.streams import table
 
-app = group("session", "List, stop, checkpoint and fork sessions.")
+app = group("session", "List, stop, checkpoint, fork and export sessions.")
 
 Name = Annotated[str, Argument(metavar="NAME")]
 
@@ -68,6 +68,17 @@ def delete_checkpoint(session: SessionName, name: Name, cwd: Cwd = None) -> None
 def fork(session: SessionName, name: Name, cwd: Cwd = None) -> None:
     """Make a second session, NAME, with the same variables."""
     perform("FORK", session=_existing(session), name=name, cwd=cwd)
+
+
+@command(app)
+def export(
+    session: SessionName,
+    path: Annotated[str, Argument(metavar="PATH", help="Relative to the workspace.")],
+    overwrite: Annotated[bool, Option("--overwrite", help="Replace the file.")] = False,
+    cwd: Cwd = None,
+) -> None:
+    """Write what a session has run as a notebook, with its outputs."""
+    perform("EXPORT_SESSION", session=session, path=path, overwrite=overwrite, cwd=cwd)
 
 
 def _existing(session: str) -> str:

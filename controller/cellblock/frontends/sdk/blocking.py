@@ -25,6 +25,7 @@ class SessionMethods(Blocking[InnerT]):
     checkpoint = blocking(AsyncSessionMethods.checkpoint)
     restore = blocking(AsyncSessionMethods.restore)
     delete_checkpoint = blocking(AsyncSessionMethods.delete_checkpoint)
+    export = blocking(AsyncSessionMethods.export)
 
     def stream(
         self, cells: Cells, *, timeout: float | None = None, reset: bool = False

@@ -10,6 +10,7 @@ from cellblock.errors import NotFound
 from cellblock.frontends.sdk.arguments import AnyPath, Cells, as_text
 from cellblock.models import operations as ops
 from cellblock.models.calls import BashRequest, ExecuteRequest, Progress, Result
+from cellblock.models.notebooks import NotebookExported, SessionExport
 from cellblock.models.sessions import CheckpointRequest, SessionRef
 
 
@@ -83,6 +84,15 @@ class AsyncSessionMethods:
         """
         await self.transport.perform(ops.FORK, self._naming(name))
         return AsyncSession(self.transport, name, self._ref.cwd, self._env, set())
+
+    async def export(self, path: AnyPath, *, overwrite: bool = False) -> NotebookExported:
+        """Write the cells that the session has run as a notebook, with their outputs.
+
+        `path` is relative to the workspace. Raises `NotFound` if nothing has run, and `Conflict`
+        if the file exists and `overwrite` is not set.
+        """
+        request = SessionExport.of(path=as_text(path), overwrite=overwrite, **vars(self._own_ref()))
+        return await self.transport.perform(ops.EXPORT_SESSION, request)
 
     async def _close_session(self) -> None:
         self._unnamed_in_use.discard(self)

@@ -163,12 +163,25 @@ class AsyncNotebooks:
         self,
         path: AnyPath,
         *,
+        cell_index: int | None = None,
+        cell_id: str | None = None,
+        from_index: int | None = None,
+        to_index: int | None = None,
+        parameters: dict[str, Any] | None = None,
         output: AnyPath | None = None,
+        keep: bool = False,
         session: str | None = None,
         timeout: float | None = None,
         env: dict[str, str] | None = None,
         cwd: AnyPath | None = None,
     ) -> NotebookRan:
+        """Run the code cells and save their outputs, in place or at `output`.
+
+        The whole notebook runs in a new kernel, whose variables stay if `keep` is set. One cell,
+        or the cells from `from_index` to `to_index`, go on with the variables that were kept.
+        `parameters` override those of the cell tagged `parameters`. A cell that fails gives a
+        result too. Raises `InvalidRequest` for a notebook in another language.
+        """
         return await self._transport.perform(ops.RUN_NOTEBOOK, NotebookRun.of(**_fields(locals())))
 
 

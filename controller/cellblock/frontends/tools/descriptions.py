@@ -37,18 +37,19 @@ def descriptions(sandbox: Description, *, has_own: bool) -> dict[str, str]:
     texts = {
         "python": python,
         "bash": bash,
-        "notebook": "Change a Jupyter notebook, without running it. `edit` replaces a cell's "
-        "source with `content`, `insert` adds a cell, `delete` removes one, and `create` makes an "
-        "empty notebook. Name the cell by `cell_index` or `cell_id`.",
-        "notebook_read": "Show a notebook's outline, one line a cell, or with `cell_index` or "
-        "`cell_id`, whole cells and their outputs.",
-        "notebook_run": "Run a notebook's code cells and save their outputs in it. It stops at a "
-        "cell that fails, and keeps the outputs so far. See them with notebook_read.",
+        "notebook": "Change a Jupyter notebook, without running it. Name the cell by `cell_index` "
+        "or `cell_id`; with neither, `insert` appends and `clear_outputs` clears all. `edit` sets "
+        "`content` or `cell_type`. `move` needs `to_index`.",
+        "notebook_read": "Show a notebook's outline, or with `cell_index` or `cell_id`, whole "
+        "cells with outputs and plots.",
+        "notebook_run": "Run a notebook's code cells until one fails, and save and show their "
+        "outputs. A whole run starts afresh; one cell or a range goes on with its variables.",
         "artifact_read": "Read an artifact://... by lines, search it, or see it if it is an image. "
         "Use this when output was cut, and do not run the code again.",
         "session": "`list` sessions, `interrupt` a running call, or `close` a session. Before a "
         "risky step, `checkpoint` the variables under `name`, and `restore` them later; files "
-        "are not rolled back. `fork` copies them into a new session, `name`."
+        "are not rolled back. `fork` copies them into a new session, `name`. `export` saves "
+        "what ran as a notebook."
         + (" Without `session`, this acts on your own." if has_own else ""),
     }
     withheld = {"ipy-only": ["bash"], "bash-only": ["python", "notebook_run"]}.get(

@@ -82,8 +82,9 @@ class AsyncTools:
         ours: dict[str, Any] = {
             "max_media_bytes": MAX_MEDIA_BYTES,
             "max_output_bytes": self._max_output_bytes,
+            "keep": True,
         }
-        # A notebook that is run without a session gets a fresh one.
+        # A notebook that is run without a session gets its own, which `keep` asks for.
         if "session" in known and operation is not ops.RUN_NOTEBOOK:
             ours["session"] = self._own
             self._has_used_own |= session in (None, self._own)

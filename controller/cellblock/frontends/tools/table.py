@@ -15,7 +15,7 @@ Operation = ops.Operation[Any, Any]
 # The arguments that are not called what their request calls them.
 FIELDS = {"notebook_path": "path"}
 # A model guesses these from their names, or has read of them in the `python` tool's description.
-UNDESCRIBED = ("cwd", "notebook_path", "content", "id", "limit", "reset")
+UNDESCRIBED = ("cwd", "notebook_path", "content", "id", "limit", "reset", "from_index", "to_index")
 
 
 @dataclass(frozen=True)
@@ -35,7 +35,7 @@ class Tool:
             whole = operation.request.model_json_schema()
             fields |= _plain(whole, whole.get("$defs", {}))["properties"]
         fields["action"] = {"type": "string", "enum": list(self.operations)}
-        if "session" in fields and self.name != "notebook_run":
+        if "session" in fields:
             fields["session"] = {"type": "string"}
         arguments = {name: fields[_field(name)] for name in self.required + self.optional}
         for name in arguments.keys() & UNDESCRIBED:
@@ -74,7 +74,7 @@ class Tool:
 
 
 _NOTEBOOK_ACTIONS: dict[str, Operation] = {
-    **dict.fromkeys(("edit", "insert", "delete"), ops.EDIT_NOTEBOOK),
+    **dict.fromkeys(("edit", "insert", "delete", "move", "clear_outputs"), ops.EDIT_NOTEBOOK),
     "create": ops.CREATE_NOTEBOOK,
 }
 _SESSION_ACTIONS: dict[str, Operation] = {
@@ -84,6 +84,7 @@ _SESSION_ACTIONS: dict[str, Operation] = {
     "restore": ops.RESTORE,
     "delete_checkpoint": ops.DELETE_CHECKPOINT,
     "fork": ops.FORK,
+    "export": ops.EXPORT_SESSION,
     "close": ops.CLOSE_SESSION,
 }
 TOOLS = {
@@ -95,7 +96,7 @@ TOOLS = {
             "notebook",
             _NOTEBOOK_ACTIONS,
             ("action", "notebook_path"),
-            ("cell_index", "cell_id", "content", "cell_type", "if_revision", "cwd"),
+            ("cell_index", "cell_id", "content", "cell_type", "to_index", "if_revision", "cwd"),
         ),
         Tool(
             "notebook_read",
@@ -108,7 +109,16 @@ TOOLS = {
             "notebook_run",
             {"": ops.RUN_NOTEBOOK},
             ("notebook_path",),
-            ("output", "timeout", "session", "cwd"),
+            (
+                "cell_index",
+                "from_index",
+                "to_index",
+                "parameters",
+                "output",
+                "timeout",
+                "session",
+                "cwd",
+            ),
         ),
         Tool(
             "artifact_read",
@@ -117,7 +127,7 @@ TOOLS = {
             ("offset", "limit", "column", "search"),
             is_read_only=True,
         ),
-        Tool("session", _SESSION_ACTIONS, ("action",), ("session", "name", "cwd")),
+        Tool("session", _SESSION_ACTIONS, ("action",), ("session", "name", "notebook_path", "cwd")),
     )
 }
 
