@@ -1,10 +1,12 @@
 """What real code prints and shows, through a real kernel."""
 
+import io
 import re
 import resource
 import subprocess
 import sys
 
+import PIL.Image
 import pytest
 
 from cellblock import CellState, Chunk, Display, Result, Sandbox
@@ -114,6 +116,27 @@ def test_json_that_is_too_deep_to_parse_is_stored(box, tmp_path):
     result = box.run("deep = []\nfor _ in range(399): deep = [deep]\nJSON(deep)")
     assert [notice.code for notice in result.notices] == ["display_stored"]
     assert b"[" * 400 + b"]" * 400 in stored(box, result.artifacts[0].id, tmp_path)
+
+
+@pytest.mark.parametrize(
+    "code",
+    [
+        "PIL.Image.new('RGB', (8, 4), 'red').save('red.gif'); Image('red.gif')",
+        "PIL.Image.new('RGB', (8, 4), 'red').save('red.webp', lossless=True); Image('red.webp')",
+        """display(SVG('<svg xmlns="http://www.w3.org/2000/svg" width="8" height="4">'
+        '<rect width="8" height="4" fill="red"/></svg>'))""",
+    ],
+    ids=["gif", "webp", "svg"],
+)
+def test_a_picture_of_another_kind_comes_as_a_png(box, code):
+    [image] = box.run(f"import PIL.Image\n{code}").images
+    picture = PIL.Image.open(io.BytesIO(image.data), formats=["PNG"]).convert("RGB")
+    assert (picture.size, picture.getpixel((2, 2))) == ((8, 4), (255, 0, 0))
+
+
+def test_a_picture_that_cannot_be_drawn_is_stored(box):
+    result = box.run("display({'image/svg+xml': '<broken'}, raw=True)")
+    assert result.ok and [artifact.mime for artifact in result.artifacts] == ["image/svg+xml"]
 
 
 def test_a_plotly_chart_is_stored_and_the_text_says_so(box, tmp_path):
@@ -267,7 +290,11 @@ def test_files_in_the_artifacts_folder_are_stored_once_for_each_change(box, tmp_
 
 @pytest.mark.parametrize(
     "message",
-    ["'stream', {'name': 'stdout', 'text': 7}", "'display_data', {'data': []}", "'error', {}"],
+    [
+        "'stream', {'name': 'stdout', 'text': 7}",
+        "'display_data', {'data': {}, 'metadata': 7}",
+        "'error', {}",
+    ],
 )
 def test_a_malformed_message_is_reported_and_the_session_lives(box, message):
     result = box.run(f"get_ipython().kernel.session.send(None, {message}); x = 1")

@@ -18,7 +18,7 @@ from IPython.core.macro import Macro
 from IPython.external.pickleshare import PickleShareDB
 from traitlets import Type
 
-from cellblock_gateway.kernel import streams
+from cellblock_gateway.kernel import pictures, streams
 
 _FIRST_WORD = re.compile(r"[A-Za-z_]\w*|#")
 # All that IPython's own syntax, or a pasted prompt, could look like.
@@ -64,6 +64,7 @@ class Shell(ZMQInteractiveShell):
         # ipykernel's application loads this extension, and here there is no application.
         self.magics_manager.register_lazy("store", "storemagic")
         self._stock_transformers = self._transformers()
+        pictures.add_pngs(self)
 
     @cached_property
     def db(self) -> Any:
