@@ -10,7 +10,7 @@ from cellblock.output.cell_outputs import CellOutputs, Displays
 from cellblock.output.sink import Sink
 from cellblock.settings import Settings
 
-# Past either size, a cell's output is its tail and a pointer to an artifact.
+# Past either size, a cell's output is its two ends and a pointer to an artifact.
 MAX_CELL_BYTES = 8 << 20
 MAX_RUN_BYTES = 64 << 20
 
