@@ -62,9 +62,7 @@ services:
     volumes:
       - *workspace
       - state:/var/lib/cellblock
-      - door:/run/cellblock/door
-      - outbox:/run/cellblock/outbox
-      - refusals:/run/cellblock/refusals
+      - socket:/run/cellblock/socket
     tmpfs: ["/tmp:size=64m,mode=1777"]
     # To hand the volumes to the workspace's owner and become that user, who keeps none of these.
     cap_add: [CHOWN, DAC_READ_SEARCH, SETGID, SETPCAP, SETUID]
@@ -95,10 +93,10 @@ services:
       CELLBLOCK_ALLOW_HOSTS: ${CELLBLOCK_ALLOW_HOSTS:-}
     volumes:
       - *workspace
-      - door:/run/cellblock/door
+      - socket:/run/cellblock/socket
       - outbox:/outbox
       - packages:/packages
-      - egress:/egress:ro
+      - egress:/run/cellblock/egress:ro
     network_mode: none
     tmpfs:
       - /tmp:size=${CELLBLOCK_TMP_SIZE:-1073741824},mode=1777,exec
@@ -115,7 +113,7 @@ services:
       core: {soft: 0, hard: 0}
     healthcheck:
       # Only the gateway's own user can reach the socket.
-      test: setpriv --reuid 60999 socat -u /dev/null UNIX-CONNECT:/run/cellblock/door/gateway.sock
+      test: setpriv --reuid 60999 socat -u /dev/null UNIX-CONNECT:/run/cellblock/socket/gateway.sock
       interval: 10s
       start_period: 30s
 
@@ -133,8 +131,7 @@ services:
     environment:
       CELLBLOCK_ALLOW_HOSTS: ${CELLBLOCK_ALLOW_HOSTS:-}
     volumes:
-      - egress:/egress
-      - refusals:/run/cellblock/refusals
+      - egress:/run/cellblock/egress
     network_mode: bridge  # Not the controller's network.
     extra_hosts: ["host.docker.internal:host-gateway"]
     tmpfs: ["/tmp:size=16777216,mode=1777"]
@@ -147,8 +144,7 @@ services:
 
 volumes:
   state:
-  door:
+  socket:
   outbox:
   packages:
   egress:
-  refusals:

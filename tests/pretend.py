@@ -15,6 +15,7 @@ from itertools import accumulate, pairwise
 from websockets.exceptions import ConnectionClosed
 
 from cellblock.backends import Backend
+from cellblock.backends.backend import gateway_key
 from cellblock.errors import Conflict
 from cellblock.gateway.api import KernelGone, Unreachable
 from cellblock.gateway.gateway import Gateway
@@ -243,8 +244,9 @@ class PretendBackend(Backend):
         super().__init__(settings, workspace)
         self.host = host
 
-    def policy(self):
-        return self.settings.pids
+    @property
+    def key(self):
+        return gateway_key(self.settings, self.settings.pids)
 
     async def health(self):
         await asyncio.sleep(0)
@@ -254,7 +256,7 @@ class PretendBackend(Backend):
             )
         return self.gateway if self.host.api else None
 
-    async def _provide(self):
+    async def _find_or_start(self):
         if self.host.api and self.host.api.is_frozen:
             self.host.crash()
         while not (gateway := await self.health()):
@@ -264,7 +266,7 @@ class PretendBackend(Backend):
 
     async def shutdown(self):
         self.host.crash()
-        self.doubt()
+        self.invalidate()
         return True
 
     async def logs(self):

@@ -359,10 +359,12 @@ class Controller:
 
     @handles(ops.GATEWAY_STATUS)
     async def _gateway_status(self, _: Nothing) -> GatewayStatus:
-        gateway = await self.backend.health()
+        backend = await self._running_backend()
+        gateway = backend.gateway if backend else None
         about = gateway.about if gateway else About()
         return GatewayStatus(
             running=gateway is not None,
+            has_other_settings=backend not in (None, self.backend),
             backend=self.settings.backend,
             workspace=str(self.workspace.root),
             url=gateway.api.url if gateway else None,
@@ -372,7 +374,15 @@ class Controller:
 
     @handles(ops.GATEWAY_LOGS)
     async def _gateway_logs(self, _: Nothing) -> Done:
-        return Done(text=sanitise(await self.backend.logs()))
+        backend = await self._running_backend() or self.backend
+        return Done(text=sanitise(await backend.logs()))
+
+    async def _running_backend(self) -> "Backend | None":
+        """That of these settings, or else one that the workspace was given under earlier ones."""
+        for backend in (self.backend, *self.backend.others()):
+            if await backend.health():
+                return backend
+        return None
 
     @handles(ops.WARM_UP)
     async def _warm_up(self, _: Nothing) -> Done:
@@ -382,6 +392,6 @@ class Controller:
     @handles(ops.STOP_GATEWAY)
     async def _stop_gateway(self, _: Nothing) -> Done:
         self.audit.note("gateway_stop")
-        stopped = await self.backend.shutdown()
+        stopped = [await each.shutdown() for each in (*self.backend.others(), self.backend)]
         await self.sessions.mark_sessions_lost()
-        return Done(text="Stopped the gateway." if stopped else "No gateway was running.")
+        return Done(text="Stopped the gateway." if any(stopped) else "No gateway was running.")

@@ -8,13 +8,13 @@ CMD ["serve"]
 ENV PIP_BREAK_SYSTEM_PACKAGES=1 PIP_DISABLE_PIP_VERSION_CHECK=1 PIP_NO_CACHE_DIR=1 \
     PIP_ROOT_USER_ACTION=ignore LANG=C.UTF-8 HOME=/nonexistent \
     CELLBLOCK_HOME=/var/lib/cellblock CELLBLOCK_WORKSPACE=/workspace \
-    CELLBLOCK_GATEWAY_URL=unix:///run/cellblock/door/gateway.sock
+    CELLBLOCK_GATEWAY_URL=unix:///run/cellblock/socket/gateway.sock
 
 ARG PIP_INDEX_URL
 COPY images/pip-install images/controller/requirements.txt images/certificates/ \
     /opt/cellblock/certificates/
 RUN apt-get update \
-    && apt-get install -y --no-install-recommends ca-certificates python3 python3-pip \
+    && apt-get install -y --no-install-recommends ca-certificates git python3 python3-pip \
     && rm -rf /var/lib/apt/lists/* \
     && cd /opt/cellblock/certificates \
     && sh pip-install --require-hashes --no-deps --ignore-installed -r requirements.txt \
@@ -26,4 +26,5 @@ COPY pyproject.toml controller/cellblock /usr/lib/python3/dist-packages/cellbloc
 RUN cd /usr/lib/python3/dist-packages && mkdir cellblock.dist-info \
     && sed -n 's/^version = "\(.*\)"/Name: cellblock\nVersion: \1/p' cellblock/pyproject.toml \
         >cellblock.dist-info/METADATA \
+    && install -d -m 0777 /run/cellblock/socket \
     && chmod -R a+rX /usr/local/bin cellblock && python3 -m compileall -q cellblock

@@ -46,8 +46,7 @@ RUN chmod -R a+rX /opt/cellblock \
         | tee -a matplotlib/font_manager.py >> matplotlib/_mathtext.py \
     && python3 -m compileall -q matplotlib/font_manager.py matplotlib/_mathtext.py \
     && install -d -m 0700 -o 60999 /run/cellblock \
-    && install -d -m 0777 /run/cellblock/door /run/cellblock/socket /run/cellblock/egress \
-        /outbox /packages \
+    && install -d -m 0777 /run/cellblock/socket /run/cellblock/egress /outbox /packages \
     && install -d -m 1333 /private \
     && groupadd --gid 1000 user \
     && useradd --uid 1000 --gid 1000 --home-dir /home/user --shell /bin/bash user \

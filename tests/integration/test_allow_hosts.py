@@ -117,11 +117,9 @@ def test_an_unlisted_host_is_refused_told_of_and_audited(net, url):
     assert "403" in result.text
     assert net.unlisted.connections == 0
     [notice] = result.notices
-    assert f"refused a connection to {net.unlisted.host}" in notice
+    assert (notice.code, notice.fields["hosts"]) == ("network_refused", [net.unlisted.host])
     assert refusals(net.home) == [*before, net.unlisted.host]
     assert net.box.run("1").notices == []
-    [listing] = net.home.rglob("refusals/hosts")
-    assert listing.stat().st_mode & 0o006 == 0o006  # A controller that is not root needs that.
 
 
 def test_another_name_for_a_listed_address_is_refused(net):
@@ -136,8 +134,7 @@ def test_the_gateway_still_has_no_route_of_its_own(net):
 
 
 def test_code_cannot_touch_the_proxys_socket_or_its_list_of_refusals(net):
-    assert "Read-only" in net.box.bash("rm /egress/proxy.sock").text
-    assert "Permission denied" in net.box.bash("ls /run/cellblock/refusals").text
+    assert "Permission denied" in net.box.bash("ls /run/cellblock/egress").text
 
 
 def test_a_newer_version_of_a_preloaded_library_is_imported_after_a_reset(net):
@@ -168,7 +165,7 @@ def test_a_listed_name_with_a_private_address_is_refused_and_the_proxy_ends_with
     [gateway] = [c for c in running if "cellblock.gateway" in c["Labels"]]
     named = {mount.get("Name") for c in running for mount in c["Mounts"]}
     volumes = {name for name in named if name and not name.startswith("cellblock-")}
-    assert (len(running), len(volumes)) == (2, 1)
+    assert (len(running), len(volumes)) == (2, 2)
     with engine() as api:
         api.kill(gateway["Id"])
         eventually(lambda: not containers(place["workspace"]))

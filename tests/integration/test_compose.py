@@ -141,7 +141,7 @@ def test_the_gateway_has_the_policy_of_the_docker_backend(appliance, open_box):
         {m["Destination"] for m in each["Mounts"] if not m["Destination"].startswith("/workspace/")}
         for each in (actual, expected)
     ]
-    assert targets[0] - {"/egress", "/data/in"} == targets[1]
+    assert targets[0] - {"/run/cellblock/egress", "/data/in"} == targets[1]
 
 
 def test_the_controller_is_the_owner_on_loopback_without_docker(appliance):

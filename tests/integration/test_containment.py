@@ -38,8 +38,7 @@ def test_the_container_runs_under_the_stated_policy(box, shared):
 @pytest.mark.parametrize(
     "attempt",
     [
-        "socket.socket(socket.AF_UNIX).connect('/run/cellblock/door/gateway.sock')",
-        "open('/run/cellblock/door/token.sha256')",
+        "socket.socket(socket.AF_UNIX).connect('/run/cellblock/socket/gateway.sock')",
         "os.listdir('/private/gateway')",
         "os.kill(gateway, 0)",
         "open(f'/proc/{gateway}/environ')",
@@ -53,11 +52,11 @@ def test_code_cannot_reach_the_gateway(box, attempt):
     assert error_of(box, f"gateway = {gateway}\n{attempt}") == "PermissionError"
 
 
-def test_nothing_of_the_home_folder_is_mounted_but_the_door_and_the_outbox(box, shared):
+def test_nothing_of_the_home_folder_is_mounted_but_the_sockets_folder(box, shared):
     assert box.run("print('x' * 200_000)").truncation.artifact
     mounts = [line.split() for line in box.bash("cat /proc/self/mountinfo").stdout.splitlines()]
     from_home = {m[4] for m in mounts if f"/{shared['home'].name}/" in m[3] + "/"}
-    assert {p for p in from_home if "/workspace/" not in p} == {"/run/cellblock/door", "/outbox"}
+    assert {p for p in from_home if "/workspace/" not in p} == {"/run/cellblock/socket"}
 
 
 def test_a_session_cannot_signal_inspect_or_read_another(landlocked):
@@ -157,7 +156,7 @@ def test_code_runs_as_the_owner_of_a_private_workspace_without_capabilities(open
             owner,
         )
     assert error_of(box, "open('theirs')") == "PermissionError"
-    assert error_of(box, "open('/run/cellblock/door/token.sha256')") == "PermissionError"
+    assert error_of(box, "os.listdir('/run/cellblock/socket')") == "PermissionError"
     assert box.run("import getpass, pathlib; getpass.getuser(), pathlib.Path.home()").ok
 
 

@@ -11,9 +11,9 @@ import pytest
 from cellblock import Sandbox
 from cellblock.backends import spec
 from cellblock.backends.docker import render
-from cellblock.backends.docker.container import DockerBackend
 from cellblock.backends.docker.engine import engine
 from cellblock.backends.docker.image import SOURCES
+from cellblock.backends.docker.provisioner import DockerProvisioner
 from cellblock.frontends.doctor import examine
 from cellblock.settings import Settings
 from waiting import eventually
@@ -188,14 +188,14 @@ def test_the_proxy_passes_until_it_is_gone(examined, place):
 
 def test_a_proxy_that_lets_everything_through_fails(examined, monkeypatch, tmp_path):
     (rules := tmp_path / "rules.py").write_text("rules = lambda _: 'http_access allow all'")
-    create = DockerBackend._create
+    create = DockerProvisioner._create
 
     def with_open_rules(backend, api, role, environment, config):
         if role == "proxy":
             config["Mounts"].append(render.bind(rules, "/opt/proxy/rules.py"))
         return create(backend, api, role, environment, config)
 
-    monkeypatch.setattr(DockerBackend, "_create", with_open_rules)
+    monkeypatch.setattr(DockerProvisioner, "_create", with_open_rules)
     assert "answered 200, not 403" in failures(examined(allow_hosts=["listed.invalid"]))["proxy"]
 
 

@@ -16,6 +16,7 @@ import pytest
 
 from cellblock import Sandbox
 from cellblock.backends.docker.engine import engine
+from cellblock.backends.sharing import SharedBackend
 from cellblock.errors import GatewayError, InvalidRequest, Refused
 from cellblock.models import operations as ops
 from cellblock.models.base import Nothing
@@ -40,6 +41,12 @@ def ours(request):
 def record_file(place):
     [file] = place["home"].glob("gateways/*/gateway.json")
     return file
+
+
+def containers(place):
+    with engine() as api:
+        label = f"cellblock.workspace={place['workspace']}"
+        return api.containers(all=True, filters={"label": label})
 
 
 def describe(box):
@@ -76,11 +83,53 @@ def test_a_gateway_is_shared_until_it_is_stopped_and_keeps_its_token_private(
     assert "the gateway was stopped" in second.session("s").run("1").text
 
 
+def test_stop_status_and_close_reach_a_gateway_that_other_settings_started(open_box, place):
+    before = open_box(preload=[])
+    before.session("s").run("import subprocess; subprocess.Popen(['sleep', '613'])")
+    after = open_box(preload=[], memory="1g")
+    status = after.gateway_status()
+    assert status.running and status.has_other_settings
+    assert not before.gateway_status().has_other_settings
+
+    assert before.bash("pgrep -cf '^sleep 613'").stdout == "1\n"
+    after.session("s").close()
+    eventually(lambda: before.bash("pgrep -cf '^sleep 613'").stdout == "0\n")
+
+    after.stop_gateway()
+    assert not after.gateway_status().running and not containers(place)
+
+
+def test_a_gateway_that_misses_a_health_check_keeps_its_sessions(open_box, place, monkeypatch):
+    first = open_box(preload=[])
+    first.run("x = 1")
+    [container] = containers(place)
+
+    def signal_the_gateway(name):
+        kill = f"kill {name} $(pgrep -ou 60999)"
+        command = ["docker", "exec", "-u", "60999", container["Id"], "sh", "-c", kill]
+        subprocess.run(command, check=True)
+
+    async def resume_after_a_miss(backend, record):
+        gateway = await answering(backend, record)
+        if not gateway:
+            misses.append(record)
+            if len(misses) == 2:
+                signal_the_gateway("-CONT")
+        return gateway
+
+    misses, answering = [], SharedBackend._answering
+    monkeypatch.setattr(SharedBackend, "_answering", resume_after_a_miss)
+    monkeypatch.setattr("cellblock.backends.backend.REQUEST_SECONDS", 0.3)
+    signal_the_gateway("-STOP")
+    assert open_box(preload=[]).run("1").ok and len(misses) >= 2
+    assert first.run("x").value == "1"
+
+
 def test_a_stale_record_is_replaced_and_the_process_that_it_names_is_spared(open_box, place, ours):
     box = open_box(**ours)
     with subprocess.Popen(["cat"], stdin=subprocess.PIPE) as stranger:
         stale = {"token": "old", "url": f"unix://{place['home']}/none", "handle": str(stranger.pid)}
-        box._inner.transport.backend.record_file.write_text(json.dumps(stale))
+        (box._inner.transport.backend.folder / "gateway.json").write_text(json.dumps(stale))
         assert box.run("1").ok and stranger.poll() is None
     assert json.loads(record_file(place).read_text())["token"] != "old"
 
@@ -96,7 +145,7 @@ def test_a_gateway_ends_when_it_has_no_sessions_and_the_next_call_starts_another
 def test_30_processes_starting_at_once_share_one_gateway(image, open_box, place):
     open_box(preload=[])
     script = (
-        "import os, sys, cellblock.controller, cellblock.backends.docker.container\n"
+        "import os, sys, cellblock.controller, cellblock.backends.docker.provisioner\n"
         "from cellblock import Sandbox\n"
         "for number in range(30):\n"
         "    if not os.fork():\n"
@@ -108,9 +157,7 @@ def test_30_processes_starting_at_once_share_one_gateway(image, open_box, place)
     command = [sys.executable, "-c", script, place["workspace"], place["home"]]
     lines = subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout.splitlines()
     assert len(lines) == 30 and len(set(lines)) == 1 and lines[0].startswith(b"pid:")
-    with engine() as api:
-        label = f"cellblock.workspace={place['workspace']}"
-        assert len(api.containers(all=True, filters={"label": label})) == 1
+    assert len(containers(place)) == 1
 
 
 @pytest.mark.filterwarnings("ignore::ResourceWarning")  # docker-py drops a refused socket open.

@@ -1,6 +1,8 @@
 """Finding or starting the gateway."""
 
 from cellblock.backends.backend import Backend
+from cellblock.backends.external import ExternalBackend
+from cellblock.backends.sharing import SharedBackend, provisioner_for
 from cellblock.settings import Settings
 from cellblock.workspace import Workspace
 
@@ -8,14 +10,11 @@ __all__ = ["Backend", "backend_for"]
 
 
 def backend_for(settings: Settings, workspace: Workspace) -> Backend:
+    """The one that the `backend` setting names. Making it starts nothing."""
     if settings.backend == "external":
-        from cellblock.backends.external import ExternalBackend
-
         return ExternalBackend(settings, workspace)
     if settings.backend == "local":
         from cellblock.backends.local.backend import LocalBackend
 
         return LocalBackend(settings, workspace)
-    from cellblock.backends.docker.container import DockerBackend
-
-    return DockerBackend(settings, workspace)
+    return SharedBackend(provisioner_for("docker", settings, workspace))

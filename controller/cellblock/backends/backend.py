@@ -1,15 +1,11 @@
-"""What the three backends have in common."""
+"""What sessions ask of whoever runs the gateway."""
 
 import asyncio
 import hashlib
 import os
-import threading
 from abc import ABC, abstractmethod
-from collections.abc import Callable
-from concurrent.futures import Future
 from functools import cached_property
 from pathlib import Path
-from typing import TypeVar
 
 from cellblock import log
 from cellblock.backends.environment import filtered
@@ -21,49 +17,45 @@ from cellblock.settings import Settings
 from cellblock.storage import private_folder
 from cellblock.workspace import Workspace
 
-T = TypeVar("T")
-
 
 class PythonUnusable(GatewayError):
     """The `local` backend's preflight failed. `bash` still works."""
 
 
+def gateway_key(settings: Settings, policy: object) -> str:
+    """Names a gateway. `policy` is all else that two processes must agree on, to share one."""
+    identity = (settings.backend, settings.home, settings.workspace, policy)
+    return hashlib.sha256(ascii(identity).encode()).hexdigest()[:16]
+
+
+def gateway_folder(home: Path, key: str) -> Path:
+    """For one gateway's records. It is made if it is missing."""
+    return private_folder(private_folder(home / "gateways") / key)
+
+
 class Backend(ABC):
+    """The way to one workspace's gateway.
+
+    `acquire` hands out the last gateway that answered without asking it again, until `invalidate`
+    is called. One run of a gateway stays one `Gateway` object, so `is` tells of a replacement.
+    """
+
     def __init__(self, settings: Settings, workspace: Workspace) -> None:
         self.settings, self.workspace = settings, workspace
         self.gateway: Gateway | None = None  # The last that answered.
-        self._is_doubted = False
+        self._needs_check = False
         self._connecting: asyncio.Task[Gateway] | None = None
 
+    @property
     @abstractmethod
-    def policy(self) -> object:
-        """All that two processes must agree on, beside the workspace, to share a gateway."""
-
-    @abstractmethod
-    async def health(self) -> Gateway | None:
-        """The gateway, if it is there and answers. This starts nothing."""
-
-    @abstractmethod
-    async def _provide(self) -> Gateway:
-        """A gateway that is fit for calls."""
-
-    @abstractmethod
-    async def shutdown(self) -> bool:
-        """Stop the gateway for every process that uses it. False if none was running."""
-
-    @abstractmethod
-    async def logs(self) -> str: ...
-
-    @cached_property
     def key(self) -> str:
-        identity = (self.settings.backend, self.settings.home, self.workspace.root, self.policy())
-        return hashlib.sha256(ascii(identity).encode()).hexdigest()[:16]
+        """The `gateway_key` of these settings, which a session's record keeps."""
 
     @cached_property
     def folder(self) -> Path:
-        return private_folder(private_folder(self.settings.home / "gateways") / self.key)
+        return gateway_folder(self.settings.home, self.key)
 
-    @cached_property
+    @property
     def volume_folder(self) -> Path | None:
         """For the records of the sandbox's copy of the workspace. None if it has no copy."""
         return None
@@ -73,31 +65,53 @@ class Backend(ABC):
         return Guard(self.workspace, self.folder, lenient=bool(self.settings.runtime))
 
     async def acquire(self) -> Gateway:
-        """Every call comes through here, so the usual case does no more than a few `stat`s."""
-        if self.gateway and not self._is_doubted and self.guard.is_undisturbed():
+        """A gateway for calls, started if need be. Raises `GatewayError`."""
+        if self.gateway and not self._needs_check and self.guard.is_undisturbed():
             return self.gateway
         if not self._connecting or self._connecting.done():
+            # A task, so that a start goes on for the others when one caller is cancelled.
             self._connecting = asyncio.create_task(self._connect())
             self._connecting.add_done_callback(lambda task: task.cancelled() or task.exception())
         return await asyncio.shield(self._connecting)
 
-    async def preflight(self) -> None:  # noqa: B027
-        """Raises `PythonUnusable`."""
+    def invalidate(self) -> None:
+        """Have the next `acquire` check the gateway again."""
+        self._needs_check = True
+
+    @abstractmethod
+    async def health(self) -> Gateway | None:
+        """The gateway, if it is there and answers. This starts nothing."""
+
+    async def reach(self, key: str) -> Gateway | None:
+        """As `health`, for the gateway with that key, whatever the settings are by now."""
+        return await self.health() if key == self.key else None
+
+    def others(self) -> list["Backend"]:
+        """One for each gateway that this workspace was given under other settings."""
+        return []
 
     async def can_stop_code(self) -> bool:
         """For a gateway that has fallen silent: whether waiting for it, or replacing it, would
         stop a cell that is running. If not, the cell's caller is not kept waiting."""
         return True
 
-    def doubt(self) -> None:
-        """Have the next `acquire` check the gateway again."""
-        self._is_doubted = True
+    @abstractmethod
+    async def shutdown(self) -> bool:
+        """Stop the gateway for every process that uses it. False if none was running."""
+
+    @abstractmethod
+    async def logs(self) -> str:
+        """The end of the gateway's log. It is untrusted."""
+
+    async def preflight(self) -> None:  # noqa: B027
+        """Raises `PythonUnusable`."""
 
     async def kernel_name(self, cwd: str) -> str | None:
         """The kernel spec for a session in `cwd`, if it is not the gateway's default."""
         return None
 
     def environment(self, cwd: str = ".") -> dict[str, str]:
+        """What a session in `cwd` gets of this process's variables."""
         return filtered(os.environ, self.settings.pass_env, on_the_host=False)
 
     async def close(self) -> None:
@@ -108,15 +122,19 @@ class Backend(ABC):
         if self.gateway:
             await self.gateway.api.close()
 
+    @abstractmethod
+    async def _find_or_start(self) -> Gateway:
+        """What `acquire` does when it cannot trust the last gateway."""
+
     async def _connect(self) -> Gateway:
-        self._is_doubted = True
+        self._needs_check = True
         with log.phase("gateway"):
-            gateway = await self._provide()
-        self._is_doubted = False
+            gateway = await self._find_or_start()
+        self._needs_check = False
         return gateway
 
-    async def _greet(self, url: str, token: str | None, outbox: Path) -> Gateway:
-        """The health check. One gateway stays one `Gateway` object for as long as it lives."""
+    async def _probe(self, url: str, token: str | None) -> Gateway:
+        """The health check. Raises `GatewayError`."""
         known = self.gateway
         api = known.api if known and known.api.is_for(url, token) else Api(url, token)
         seconds = min(REQUEST_SECONDS, self.settings.start_timeout)
@@ -126,9 +144,10 @@ class Backend(ABC):
             if not known or api is not known.api:
                 await api.close()
             raise
-        return await self._adopt(Gateway(api, about, outbox))
+        return await self._remember(Gateway(api, about, self.folder / "outbox"))
 
-    async def _adopt(self, gateway: Gateway) -> Gateway:
+    async def _remember(self, gateway: Gateway) -> Gateway:
+        """Returns the object that already stands for this run of the gateway, if there is one."""
         known = self.gateway
         if known and known.api.is_for(gateway.api.url, gateway.api.token):
             if known.api is not gateway.api:  # Two checks overlapped.
@@ -141,18 +160,3 @@ class Backend(ABC):
         if known and known.api is not gateway.api:
             await known.api.close()
         return gateway
-
-
-async def in_background(work: Callable[[], T]) -> T:
-    """As `asyncio.to_thread`, but Ctrl-C need not wait for an image to finish building."""
-    outcome: Future[T] = Future()
-    outcome.set_running_or_notify_cancel()
-
-    def attempt() -> None:
-        try:
-            outcome.set_result(work())
-        except Exception as error:
-            outcome.set_exception(error)
-
-    threading.Thread(target=attempt, daemon=True).start()
-    return await asyncio.wrap_future(outcome)

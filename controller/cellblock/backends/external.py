@@ -1,29 +1,42 @@
 """The `external` backend: a gateway that someone else runs, as under compose."""
 
 import asyncio
-from contextlib import suppress
+from functools import cached_property
 from pathlib import Path
 
-from cellblock.backends.backend import Backend
+from cellblock.backends.backend import Backend, gateway_key
 from cellblock.errors import InvalidRequest, Refused
 from cellblock.gateway.api import Unreachable
 from cellblock.gateway.gateway import Gateway
-from cellblock.storage import private_folder
+from cellblock.storage import private_folder, stored_token
 
 RESTART_SECONDS = 15
 
 
 class ExternalBackend(Backend):
-    def policy(self) -> object:
-        return self.settings.gateway_url
+    """It has no lock and no record, and starts and stops nothing."""
+
+    @cached_property
+    def key(self) -> str:
+        return gateway_key(self.settings, self.settings.gateway_url)
 
     async def health(self) -> Gateway | None:
-        with suppress(Unreachable):
-            return await self._reach()
-        return None
+        try:
+            return await self._ask()
+        except Unreachable:
+            return None
 
-    async def _provide(self) -> Gateway:
-        gateway = await self._wait_for_restart() if self._door else await self._reach()
+    async def can_stop_code(self) -> bool:
+        return False
+
+    async def shutdown(self) -> bool:
+        raise self._run_by_someone_else("stop gateway")
+
+    async def logs(self) -> str:
+        raise self._run_by_someone_else("logs gateway")
+
+    async def _find_or_start(self) -> Gateway:
+        gateway = await self._wait_for_restart()
         if breaches := await asyncio.to_thread(self.guard.breaches, gateway.about):
             raise Refused(
                 f"The gateway does not protect {', '.join(map(repr, breaches[:5]))} in the "
@@ -31,41 +44,35 @@ class ExternalBackend(Backend):
             )
         return gateway
 
-    async def can_stop_code(self) -> bool:
-        return False
+    async def _wait_for_restart(self) -> Gateway:
+        """Docker restarts compose's gateway when it ends, and its socket's folder stays."""
+        if self._socket and self._socket.parent.is_dir():
+            clock = asyncio.get_running_loop().time
+            deadline = clock() + RESTART_SECONDS
+            while clock() < deadline:
+                if (gateway := await self.health()) and not gateway.about.lost_mounts:
+                    return gateway
+                await asyncio.sleep(0.05)
+        return await self._ask()
 
-    async def shutdown(self) -> bool:
-        raise InvalidRequest(self._not_ours("stop gateway"))
-
-    async def logs(self) -> str:
-        raise InvalidRequest(self._not_ours("logs gateway"))
+    async def _ask(self) -> Gateway:
+        private_folder(self.folder / "outbox")
+        return await self._probe(str(self.settings.gateway_url), self._token)
 
     @property
-    def _door(self) -> Path | None:
+    def _socket(self) -> Path | None:
         url = str(self.settings.gateway_url)
-        return Path(url.removeprefix("unix://")).parent if url.startswith("unix://") else None
+        return Path(url.removeprefix("unix://")) if url.startswith("unix://") else None
 
-    async def _reach(self) -> Gateway:
-        token = self.settings.gateway_token
-        outbox = (
-            self._door.parent / "outbox" if self._door else private_folder(self.folder / "outbox")
-        )
-        if self._door and not token:
-            with suppress(OSError):
-                token = (self._door / "token").read_text().strip()
-        return await self._greet(str(self.settings.gateway_url), token, outbox)
+    @cached_property
+    def _token(self) -> str | None:
+        """Compose's gateway is given no token, and keeps to the first that it is shown."""
+        if self._socket and not self.settings.gateway_token:
+            return stored_token(self.folder / "token")
+        return self.settings.gateway_token
 
-    async def _wait_for_restart(self) -> Gateway:
-        """Docker restarts compose's gateway when it ends, and when it has lost a mount."""
-        deadline = asyncio.get_running_loop().time() + RESTART_SECONDS
-        while self._door and self._door.is_dir() and asyncio.get_running_loop().time() < deadline:
-            if (gateway := await self.health()) and not gateway.about.lost_mounts:
-                return gateway
-            await asyncio.sleep(0.05)
-        return await self._reach()
-
-    def _not_ours(self, command: str) -> str:
-        return (
+    def _run_by_someone_else(self, command: str) -> InvalidRequest:
+        return InvalidRequest(
             f"The gateway at {self.settings.gateway_url} is run by someone else. "
             f"Under compose, use: docker compose {command}"
         )

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 
 from cellblock.errors import InvalidSetting, Refused
+from cellblock.gateway.protocol import OUTBOX
 from cellblock.settings import Settings
 from cellblock.workspace import MOUNT_POINT
 
@@ -17,9 +18,8 @@ from cellblock.workspace import MOUNT_POINT
 WORKSPACE_IS_COPIED = False
 
 GATEWAY_UID = 60999  # As in the image, where only this user may enter /run/cellblock.
-SOCKET_FOLDER = "/run/cellblock/door"
-SOCKET_NAME = "gateway.sock"
-EGRESS_FOLDER = "/egress"
+SOCKET = PurePosixPath("/run/cellblock/socket/gateway.sock")
+EGRESS_FOLDER = "/run/cellblock/egress"  # The proxy's sockets.
 DATA_ROOTS = ("/data", "/mnt")
 WORKSPACE_ALIAS = "/mnt/data"  # Where models look for their files, out of habit.
 # /private has a folder for each session, and cannot be listed.
@@ -80,7 +80,8 @@ def gateway(
 ) -> ContainerSpec:
     """Where code runs. `direct` holds paths in the workspace, and `data` is `data_folders`'."""
     mounts: list[HostFolder | Volume] = [
-        Volume("socket", SOCKET_FOLDER),
+        Volume("socket", str(SOCKET.parent)),
+        Volume("outbox", OUTBOX),
         Volume("packages", "/packages", outlasts_container=True),
     ]
     for place in workspace_places(data):

@@ -9,16 +9,14 @@ import time
 from pathlib import Path
 from typing import Any
 
-from cellblock.backends import door, policy, spec
+from cellblock.backends import policy, spec
 from cellblock.backends.docker.render import bind_folder
 from cellblock.client.token import server_token
 from cellblock.errors import CellblockError, GatewayError, InvalidSetting, Refused
-from cellblock.settings import Settings
-from cellblock.storage import stored_token
+from cellblock.settings import FOR_SERVERS, Settings
 from cellblock.workspace import Workspace
 
 PORT = 8750
-VOLUMES = Path("/run/cellblock")
 START_SECONDS = 60
 # The variables that decide the mounts, in the order of ASKED_FOR in compose.yaml.
 MOUNT_VARIABLES = ("WORKSPACE", "READ_ONLY", "HIDE", "MOUNTS")
@@ -41,10 +39,7 @@ def serve() -> None:
     if needs_override and asked.strip("|") and asked != made_for:
         names = ", ".join(f"CELLBLOCK_{name}" for name in MOUNT_VARIABLES)
         raise Refused(f"The mounts were not made for these values of {names}. Run scripts/up.")
-    settings = Settings.load()
-    for name in ("door", "outbox", "refusals"):
-        door.shared_folder(VOLUMES / name)
-    door.admit(VOLUMES / "door", stored_token(VOLUMES / "door" / "token"))
+    settings = Settings.load(FOR_SERVERS)
     http.serve(settings, "0.0.0.0", PORT)
 
 

@@ -52,6 +52,13 @@ class Gateway:
         """Raises `KernelGone`."""
         return parse(KernelModel, await self.api.request("GET", f"/api/kernels/{kernel_id}"))
 
+    async def take_refused_hosts(self) -> list[str]:
+        """Each `host:port` that the proxy has refused since this was last asked."""
+        if not self.can(Capability.CONTAINED):
+            return []
+        answer = await self.api.request("POST", "/api/cellblock/refusals")
+        return parse(list[str], answer.get("hosts"))
+
     async def end_kernel(self, kernel_id: str) -> None:
         """If this fails, the kernel's lease or its gateway's end will see to it."""
         seconds = SILENT_SECONDS if self.api.is_silent else REQUEST_SECONDS

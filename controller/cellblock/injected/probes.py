@@ -18,7 +18,7 @@ from cellblock_gateway.system import cgroup
 SUPERVISORS_CAPABILITIES = 0b1110_0001  # CHOWN, KILL, SETGID and SETUID.
 NO_LIMIT = 1 << 60  # cgroup v1 has no word for it, only a huge number.
 EXPECTED_MOUNTS = re.compile(
-    r"/(|tmp|home/user|private|outbox|packages|egress|etc/(hosts|hostname|resolv\.conf)"
+    r"/(|tmp|home/user|private|outbox|packages|etc/(hosts|hostname|resolv\.conf)"
     r"|(usr/)?sbin/docker-init|run/cellblock/\w+|(proc|sys|dev|workspace|data|mnt)(/.*)?)"
 )
 SECRET_NAME = re.compile(r"TOKEN|SECRET|PASSWORD|CREDENTIAL|_KEY$", re.IGNORECASE)

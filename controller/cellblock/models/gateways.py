@@ -9,6 +9,9 @@ from cellblock.models.base import Response
 
 class GatewayStatus(Response):
     running: bool
+    has_other_settings: bool = Field(
+        False, description="It was started under other settings, so a call would start another."
+    )
     backend: str
     workspace: str
     url: str | None

@@ -13,6 +13,7 @@ from cellblock.models.calls import Result
 from cellblock.models.notebooks import NotebookRan
 from cellblock.models.notices import Notice
 from cellblock.runs.hostshell import HostShell
+from cellblock.runs.network import refusal_notices
 from cellblock.runs.outbox import Outbox
 from cellblock.runs.run import Circumstances, Run
 from cellblock.runs.target import SessionTarget
@@ -102,6 +103,7 @@ class Runs:
 
         circumstances = _circumstances(session, session.record.calls)
         circumstances.notices += [*outbox.notices, *(Notice("other", sanitise(t)) for t in found)]
+        circumstances.notices += await refusal_notices(self._backend, self._audit, name)
         circumstances.files = outbox.files
         return self._audited(run.result(circumstances), name, to.cwd)
 

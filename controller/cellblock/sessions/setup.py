@@ -102,10 +102,11 @@ class KernelSetup:
         """End a session's kernel, whether or not this process is connected to it."""
         if kernel:
             kernel.connection.close()
-        gateway = None
-        with suppress(GatewayError):
-            gateway = kernel.gateway if kernel else await self.backend.health()
-        if gateway and record.kernel and record.gateway == self.backend.key:
+        gateway = kernel.gateway if kernel else None
+        if not gateway and record.kernel and record.gateway:
+            with suppress(GatewayError):
+                gateway = await self.backend.reach(record.gateway)
+        if gateway and record.kernel:
             await gateway.end_kernel(record.kernel)
             if not gateway.can(Capability.ARTIFACTS):
                 shutil.rmtree(gateway.outbox / record.outbox, ignore_errors=True)
@@ -147,7 +148,7 @@ class KernelSetup:
         except (KernelGone, OutOfDescriptors):
             raise
         except GatewayError:
-            self.backend.doubt()
+            self.backend.invalidate()
             return await attempt(await self.backend.acquire())
 
     async def _blank(self, gateway: Gateway, name: str | None = None) -> Kernel:

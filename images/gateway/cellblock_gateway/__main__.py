@@ -5,19 +5,18 @@ import os
 import signal
 import socket
 import sys
-import time
 import traceback
 from collections.abc import Callable
 from contextlib import suppress
 from itertools import pairwise
 from types import ModuleType
 
+from cellblock_gateway import egress
+from cellblock_gateway.lists import split_list
 from cellblock_gateway.system import linux, ownership
 
 GATEWAY_UID = 60999
 GATEWAY_HOME = "/private/gateway"
-PROXY_PORT = 3128
-TETHER_SECONDS = 30
 
 
 def run_gateway(fork_server: socket.socket, command_server: socket.socket) -> None:
@@ -55,27 +54,6 @@ def run_command_server(link: socket.socket) -> None:
     main(link)
 
 
-def run_relay() -> None:
-    """Clients want a proxy on a port. The proxy's container offers only a Unix socket."""
-    port = f"TCP-LISTEN:{PROXY_PORT},bind=127.0.0.1,reuseaddr,nodelay,backlog=128"
-    port += ",fork,max-children=128"
-    proxy = "UNIX-CONNECT:/egress/proxy.sock,retry=100,interval=0.05"
-    while True:  # socat ends when it cannot fork, and that must not end the container.
-        with suppress(OSError):
-            os.spawnlp(os.P_WAIT, "socat", "socat", "-lf", "/dev/null", "-t", "60", port, proxy)
-        time.sleep(0.2)
-
-
-def hold_tether(path: str) -> None:
-    """The proxy ends when this connection does, however the container ends."""
-    tether, deadline = socket.socket(socket.AF_UNIX), time.monotonic() + TETHER_SECONDS
-    while tether.connect_ex(path):
-        if time.monotonic() > deadline:
-            sys.exit("The proxy for `allow_hosts` did not start.")
-        time.sleep(0.02)
-    tether.detach()
-
-
 def start(run: Callable[..., None], uid: int, gid: int, *inherited: socket.socket | int) -> int:
     """Fork a child that has no capabilities, and no descriptors but the standard ones and
     `inherited`, which are the arguments of `run`. Returns its pid."""
@@ -106,13 +84,9 @@ def main() -> int:
     to_fork_server, fork_server_end = socket.socketpair()
     to_command_server, command_server_end = socket.socketpair()
     names = {}
-    if os.environ.get("CELLBLOCK_ALLOW_HOSTS"):
-        names[start(run_relay, GATEWAY_UID, GATEWAY_UID)] = "relay to the proxy"
-        url = f"http://127.0.0.1:{PROXY_PORT}"
-        variables = {"http_proxy": url, "https_proxy": url, "no_proxy": "localhost,127.0.0.1,::1"}
-        os.environ |= variables | {name.upper(): value for name, value in variables.items()}
-    if path := os.environ.get("CELLBLOCK_TETHER"):
-        hold_tether(path)
+    if split_list(os.environ.get("CELLBLOCK_ALLOW_HOSTS", "")):
+        names[start(egress.run_relay, GATEWAY_UID, GATEWAY_UID)] = "relay to the proxy"
+        os.environ |= egress.proxy_variables()
     listing = hide_shared_memory()
     names |= {
         start(run_fork_server, uid, gid, listing, fork_server_end): "fork server",

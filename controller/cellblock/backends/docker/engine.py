@@ -1,10 +1,16 @@
 """The way to the Docker engine. docker-py is slow to import, so it is loaded only when needed."""
 
-from collections.abc import Iterator
+import asyncio
+import io
+import threading
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future
 from contextlib import closing, contextmanager
-from typing import Any
+from typing import Any, TypeVar
 
 from cellblock.errors import GatewayError
+
+T = TypeVar("T")
 
 INSTEAD = (
     "Install and start Docker (https://docs.docker.com/get-docker/), or, to run code with no "
@@ -49,3 +55,39 @@ def remove_labelled(api: Any, label: str) -> bool:
             if error.status_code not in (404, 409):  # It is gone, or is removing itself.
                 raise
     return bool(containers)
+
+
+class Output:
+    """All that a container prints from now on, even if it then removes itself, log and all.
+
+    This asks the engine itself, since the stream of docker-py's `attach` cannot be closed cleanly.
+    """
+
+    def __init__(self, api: Any, container: str) -> None:
+        url = f"{api.base_url}/v{api.api_version}/containers/{container}/attach"
+        self._response = api.post(url, params={"stream": 1, "stdout": 1, "stderr": 1}, stream=True)
+
+    def read(self) -> bytes:
+        """Blocks until the container has ended."""
+        frames, parts = io.BytesIO(self._response.content), []
+        while header := frames.read(8):  # The stream's number, then the length of what follows.
+            parts.append(frames.read(int.from_bytes(header[4:])))
+        return b"".join(parts)
+
+    def close(self) -> None:
+        self._response.close()
+
+
+async def in_background(work: Callable[[], T]) -> T:
+    """As `asyncio.to_thread`, but Ctrl-C need not wait for an image to finish building."""
+    outcome: Future[T] = Future()
+    outcome.set_running_or_notify_cancel()
+
+    def attempt() -> None:
+        try:
+            outcome.set_result(work())
+        except Exception as error:
+            outcome.set_exception(error)
+
+    threading.Thread(target=attempt, daemon=True).start()
+    return await asyncio.wrap_future(outcome)

@@ -100,6 +100,7 @@ def _packages(settings: Settings, requirements: str) -> str:
 
 def _inputs(name: str) -> dict[str, bytes]:
     shared = [SOURCES / "pip-install", SOURCES / "certificates/README.md"]
+    shared.append(SOURCES / "gateway/cellblock_gateway/lists.py")
     paths = [*shared, *sorted((SOURCES / name).rglob("*"))]
     return {
         str(path.relative_to(SOURCES)): path.read_bytes()

@@ -4,6 +4,7 @@ Each has a folder of records under the home. The volume is named after it, and i
 the volume was last used.
 """
 
+import hashlib
 import logging
 import shutil
 import time
@@ -13,11 +14,20 @@ from typing import Any
 
 from cellblock.backends.spec import Volume
 from cellblock.settings import Settings
+from cellblock.storage import private_folder
 
 logger = logging.getLogger(__name__)
 
+LIST_SETTINGS = {"hide", "read_only", "review", "direct"}
 UNUSED_SECONDS = 7 * 24 * 3600
 ORPHANED_SECONDS = 3600  # For a workspace that is no longer there, such as a test's.
+
+
+def workspace_records(settings: Settings) -> Path:
+    """Gateways share a copy of the workspace if they agree on what crosses."""
+    lists = settings.model_dump(include=LIST_SETTINGS)
+    name = hashlib.sha256(ascii((settings.home, settings.workspace, lists)).encode()).hexdigest()
+    return private_folder(private_folder(settings.home / "volumes") / name[:16])
 
 
 def mount(volume: Volume, records: Path, settings: Settings) -> dict[str, Any]:

@@ -24,6 +24,7 @@ def status() -> None:
     found = ask(GATEWAY_STATUS)
     rows = [
         ("gateway", "running" if found.running else "not running"),
+        ("settings", "other than the present ones" if found.has_other_settings else ""),
         ("backend", found.backend),
         ("workspace", found.workspace),
         ("url", found.url),

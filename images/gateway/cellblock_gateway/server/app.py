@@ -9,9 +9,7 @@ import os
 import secrets
 import socket
 import time
-from contextlib import suppress
 from dataclasses import asdict
-from pathlib import Path
 from typing import Any
 
 import uvloop
@@ -29,13 +27,19 @@ from cellblock_gateway.server.kernels import Kernels
 from cellblock_gateway.server.link import Link
 from cellblock_gateway.system import linux
 
-DOOR = Path("/run/cellblock/door")
+SOCKET = "/run/cellblock/socket/gateway.sock"
 INSTANCE = secrets.token_hex(8)
 PATROL_SECONDS = 0.25
 
 
 class TokenDigest(GatewayIdentityProvider):
-    """Only the token's digest is in the container, so the token cannot leak from it."""
+    """Only the token's digest is kept, so the token cannot leak from here.
+
+    Whoever starts the container gives the digest. Compose cannot, and there the first token to be
+    shown is the one: only the controller can reach the socket, and no code has run by then.
+    """
+
+    digest = os.environ.get("CELLBLOCK_CONTROLLER_DIGEST", "")
 
     @property
     def auth_enabled(self) -> bool:
@@ -43,11 +47,11 @@ class TokenDigest(GatewayIdentityProvider):
 
     def get_user(self, handler: web.RequestHandler) -> User | None:
         token = handler.request.headers.get("Authorization", "").removeprefix("token ")
-        digest = hashlib.sha256(token.encode()).hexdigest().encode()
-        with suppress(OSError):
-            if hmac.compare_digest(digest, (DOOR / "token.sha256").read_bytes()):
-                return User("controller")
-        return None
+        if not token:
+            return None
+        shown = hashlib.sha256(token.encode()).hexdigest()
+        self.digest = self.digest or shown
+        return User("controller") if hmac.compare_digest(shown, self.digest) else None
 
 
 class KernelSpecs(KernelSpecManager):
@@ -75,7 +79,7 @@ class Gateway(KernelGatewayApp):
 
     def init_http_server(self) -> None:
         # An engine in a VM cannot share a socket with the host, and is given another place for it.
-        path = os.environ.get("CELLBLOCK_SOCKET", str(DOOR / "gateway.sock"))
+        path = os.environ.get("CELLBLOCK_SOCKET", SOCKET)
         self.http_server = httpserver.HTTPServer(self.web_app)
         self.http_server.add_socket(netutil.bind_unix_socket(path, mode=0o666, backlog=1024))
 

@@ -6,6 +6,7 @@ from typing import Any
 from jupyter_server.base.handlers import APIHandler
 from tornado import web
 
+from cellblock_gateway import egress
 from cellblock_gateway.protocol import OutboxRequest
 from cellblock_gateway.server import outbox
 from cellblock_gateway.server.forks import ForkRefused
@@ -60,7 +61,14 @@ class OutboxHandler(Handler):
                 await self.flush()
 
 
+class RefusalsHandler(Handler):
+    @web.authenticated
+    async def post(self) -> None:
+        await self.finish({"hosts": await egress.take_refused_hosts()})
+
+
 ROUTES: list[Any] = [
+    (r"/api/cellblock/refusals", RefusalsHandler),
     (r"/api/cellblock/kernels/([\w-]+)/outbox", OutboxHandler),
     (r"/api/cellblock/kernels/([\w-]+)/(\w+)", ActionHandler),
 ]
