@@ -204,6 +204,12 @@ def test_a_native_thread_pool_that_cannot_be_ended_is_refused_by_its_library(box
     box.checkpoint("closed")
 
 
+def test_a_lock_that_children_open_by_name_is_refused(box):
+    box.run("import multiprocessing; lock = multiprocessing.get_context('spawn').Lock()")
+    with pytest.raises(Conflict, match="a lock between processes"):
+        box.checkpoint("no")
+
+
 def test_a_progress_bar_is_not_refused(box):
     bar = "from tqdm import tqdm\nfor n in tqdm(range(500), mininterval=0): pass"
     box.run(bar)

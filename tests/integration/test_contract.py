@@ -90,7 +90,7 @@ def test_a_failed_cell_is_named_and_later_ones_are_skipped(box):
         "ZeroDivisionError",
         1,
     )
-    assert "only cell 2 needs to be sent again" in result.text
+    assert "only the cells from 2 on need to be sent again" in result.text
     assert box.run("y").value == "1"
 
 
