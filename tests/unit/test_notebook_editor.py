@@ -173,6 +173,16 @@ def test_outputs_read_as_stale_once_their_source_has_changed(editor):
     assert read(editor).text.endswith("[1] code id=code (stale output): print(2)")
 
 
+def test_reading_finds_an_image_inside_html_and_names_a_plot_that_it_cannot_show(editor, file):
+    png = b"\x89PNG\r\n\x1a\n" + bytes(100)
+    html = f'<img src="data:image/png;base64,{base64.b64encode(png).decode()}">'
+    svg = {"image/svg+xml": ["<svg>\n", "</svg>"], "text/plain": "<Figure size 640x480>"}
+    set_cells(file, [{"outputs": [{"data": {"text/html": [html]}}, {"data": svg}]}])
+    view = read(editor, cell_index=0)
+    assert [image.data for image in view.images] == [png]
+    assert "<Figure size 640x480>\n[image/svg+xml is in the file, but" in view.text
+
+
 def test_reading_gives_the_images_that_fit_and_names_the_cells_of_the_rest(editor, file):
     png, jpeg = b"\x89PNG\r\n\x1a\n" + bytes(1000), b"\xff\xd8\xff" + bytes(1000)
 

@@ -2,6 +2,7 @@
 
 import base64
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Self
 
@@ -10,7 +11,7 @@ from cellblock.models.calls import Image
 from cellblock.models.notebooks import Bounded, NotebookCell, NotebookView
 from cellblock.models.notices import Notice
 from cellblock.notebook.document import Notebook, id_of, is_stale, joined
-from cellblock.output.mime import display_text
+from cellblock.output.mime import display_text, encoded_images, unshown
 from cellblock.sanitiser import sanitise
 from cellblock.settings import Settings
 
@@ -156,10 +157,10 @@ def _whole(stored: dict[str, Any], index: int, room: Room) -> Entry:
     texts: list[str] = []
     images: list[Image | None] = []
     for output in (*_attachments(stored), *_outputs(stored)):
-        image = _image(output.get("data"))
-        if text := _output_text(output, has_image=image is not None):
+        text, pictures = _text_and_images(output)
+        if text:
             texts.append(text.removesuffix("\n"))
-        if image:
+        for image in pictures:
             images.append(image if room.take(image) else None)
             texts.append("[Image]" if images[-1] else "[Image left out]")
     source = encodable(joined(stored.get("source")))
@@ -202,27 +203,26 @@ def _attachments(cell: dict[str, Any]) -> Iterator[dict[str, Any]]:
         yield from ({"data": bundle} for bundle in attachments.values())
 
 
-def _image(bundle: object) -> Image | None:
-    """One that only claims to be an image would make a model's provider refuse the request."""
-    if not isinstance(bundle, dict):
-        return None
-    try:
-        data = base64.b64decode(joined(bundle.get("image/png") or bundle.get("image/jpeg")))
-    except ValueError:
-        return None
-    mime = image_mime(data)
-    return Image(mime=mime, data=data) if mime else None
-
-
-def _output_text(output: dict[str, Any], has_image: bool) -> str:
+def _text_and_images(output: dict[str, Any]) -> tuple[str, list[Image]]:
     if output.get("output_type") == "error":
         frames = output.get("traceback")
         traceback = "\n".join(map(joined, frames)) if isinstance(frames, list) else ""
-        return traceback or f"{joined(output.get('ename'))}: {joined(output.get('evalue'))}"
-    if isinstance(data := output.get("data"), dict):
-        bundle = {mime: encodable(joined(value)) for mime, value in data.items()}
-        return display_text(bundle) or ("" if has_image else f"[{', '.join(data)}]")
-    return joined(output.get("text"))
+        return traceback or f"{joined(output.get('ename'))}: {joined(output.get('evalue'))}", []
+    if not isinstance(data := output.get("data"), dict):
+        return joined(output.get("text")), []
+    bundle = {mime: encodable(joined(value)) for mime, value in data.items()}
+    text, images = display_text(bundle), []
+    with suppress(ValueError):  # Bad base64.
+        for _, encoded in encoded_images(bundle):
+            content = base64.b64decode(encoded)
+            # One that only claims to be an image would make a model's provider refuse the request.
+            if mime := image_mime(content):
+                images.append(Image(mime=mime, data=content))
+        if rest := unshown(bundle):
+            text += f"\n[{rest.mime} is in the file, but only PNG and JPEG can be shown here]"
+    if not (text or images):
+        text = f"[{', '.join(data)}]"
+    return text.removeprefix("\n"), images
 
 
 def _heading(cell: NotebookCell) -> str:
