@@ -1,11 +1,12 @@
 """The controller: the one way in for every front door."""
 
 import asyncio
+import os
 import sys
 from collections.abc import AsyncGenerator, AsyncIterable, Awaitable, Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from functools import cached_property, partial
-from typing import TYPE_CHECKING, Any, BinaryIO, cast
+from typing import TYPE_CHECKING, Any, BinaryIO, TypeVar, cast
 
 from cellblock import audit
 from cellblock.artifacts.pages import BLOCK
@@ -20,7 +21,20 @@ from cellblock.models import operations as ops
 from cellblock.models.artifacts import ArtifactList, ArtifactPage, ArtifactRead, ArtifactRef
 from cellblock.models.base import Done, Nothing, Request
 from cellblock.models.calls import BashRequest, ExecuteRequest, Progress, Result, Status
-from cellblock.models.files import FileInfo, FileList, FileRef
+from cellblock.models.files import (
+    ApplyRequest,
+    Changed,
+    Diff,
+    DiffRequest,
+    FileHistory,
+    FileInfo,
+    FileList,
+    FileRef,
+    FileSource,
+    HeldPaths,
+    HistoryRequest,
+    UndoRequest,
+)
 from cellblock.models.gateways import Description, GatewayStatus
 from cellblock.models.notebooks import (
     NotebookCreate,
@@ -33,8 +47,9 @@ from cellblock.models.notebooks import (
     NotebookView,
     SessionExport,
 )
+from cellblock.models.notices import Notice, WithNotices
 from cellblock.models.operations import Answer, Asked, Operation
-from cellblock.models.sessions import CheckpointRequest, SessionList, SessionRef
+from cellblock.models.sessions import CheckpointRequest, RestoreRequest, SessionList, SessionRef
 from cellblock.output.feed import Feed
 from cellblock.runs.call import Call
 from cellblock.runs.service import Destination, Runs
@@ -44,10 +59,13 @@ from cellblock.sessions.service import Sessions
 from cellblock.settings import Settings
 from cellblock.storage import private_folder
 from cellblock.workspace import Workspace
+from cellblock.workspace.changes import Changes
+from cellblock.workspace.opener import shown
 
 if TYPE_CHECKING:
     from cellblock.notebook.editor import NotebookEditor
 
+Saved = TypeVar("Saved", NotebookView, NotebookEdited, NotebookRan, NotebookExported)
 Handler = Callable[["Controller", Asked], Awaitable[Answer]]
 StreamingHandler = Callable[["Controller", Asked, Feed | None], Awaitable[Answer]]
 
@@ -135,11 +153,15 @@ class Controller:
     async def upload(
         self, target: FileRef, blocks: AsyncIterable[bytes], size: int = 0
     ) -> FileInfo:
-        with self._handling("upload"), self.workspace.writing(target, size) as file:
+        with self._handling("upload"), ExitStack() as stack:
+            # Opening may walk the workspace, and closing waits for the disk and the history's lock.
+            writing = self.workspace.writing(target, size)
+            file = await to_the_end(asyncio.to_thread(stack.enter_context, writing))
             self.audit.require("file_write", path=target.path, cwd=target.cwd)
             async for block in blocks:
                 file.write(block)
-        return self.workspace.info(target)
+            await to_the_end(asyncio.to_thread(stack.close))
+        return await asyncio.to_thread(self.workspace.info, target)
 
     async def close(self) -> None:
         """Stop what is running and end the unnamed sessions. The gateway goes on."""
@@ -152,6 +174,7 @@ class Controller:
             await self.sessions.close()
         if "backend" in vars(self):
             await self.backend.close()
+        self.workspace.close()
 
     @cached_property
     def backend(self) -> Backend:
@@ -168,6 +191,10 @@ class Controller:
     @cached_property
     def _checkpoints(self) -> Checkpoints:
         return Checkpoints(self.sessions, self.backend, self.audit)
+
+    @cached_property
+    def _changes(self) -> Changes:
+        return Changes(self.workspace)
 
     @cached_property
     def _editor(self) -> "NotebookEditor":
@@ -257,7 +284,7 @@ class Controller:
         return await self._checkpoints.delete(request)
 
     @handles(ops.RESTORE)
-    async def _restore(self, request: CheckpointRequest) -> Done:
+    async def _restore(self, request: RestoreRequest) -> Done:
         return await self._checkpoints.restore(request)
 
     @handles(ops.FORK)
@@ -281,6 +308,9 @@ class Controller:
 
     def _open(self, source: ArtifactRef | FileRef) -> tuple[BinaryIO, int]:
         """A file, and how much of it to read."""
+        if isinstance(source, FileSource) and source.entry is not None:
+            folder = self.workspace.folder(source.cwd)
+            return self._changes.open_saved(source.entry, os.path.join(folder, source.path))
         if isinstance(source, FileRef):
             return self.workspace.open(source), sys.maxsize
         facts, file = self.store.open(source.id)
@@ -290,6 +320,30 @@ class Controller:
     async def _list_files(self, ref: FileRef) -> FileList:
         return await asyncio.to_thread(self.workspace.list, ref)
 
+    @handles(ops.FILE_HISTORY)
+    async def _file_history(self, request: HistoryRequest) -> FileHistory:
+        return await asyncio.to_thread(self._changes.history, request)
+
+    @handles(ops.DIFF_FILES)
+    async def _diff_files(self, request: DiffRequest) -> Diff:
+        max_bytes = request.max_output_bytes or self.settings.max_output_bytes
+        return await asyncio.to_thread(self._changes.diff, request, max_bytes)
+
+    @handles(ops.UNDO_FILES)
+    async def _undo_files(self, request: UndoRequest) -> Changed:
+        self.audit.require("undo", to=request.to, paths=request.paths)
+        return await to_the_end(asyncio.to_thread(self._changes.undo, request))
+
+    @handles(ops.APPLY_FILES)
+    async def _apply_files(self, request: ApplyRequest) -> Changed:
+        announce = partial(self.audit.require, "apply")
+        return await to_the_end(asyncio.to_thread(self._changes.apply, request, announce))
+
+    @handles(ops.DISCARD_FILES)
+    async def _discard_files(self, request: HeldPaths) -> Changed:
+        announce = partial(self.audit.require, "discard")
+        return await to_the_end(asyncio.to_thread(self._changes.discard, request, announce))
+
     @handles(ops.READ_NOTEBOOK)
     async def _read_notebook(self, request: NotebookRead) -> NotebookView:
         return await asyncio.to_thread(self._editor.read, request)
@@ -297,12 +351,12 @@ class Controller:
     @handles(ops.CREATE_NOTEBOOK)
     async def _create_notebook(self, request: NotebookCreate) -> NotebookView:
         self.audit.require("notebook_write", action="create", path=request.path, cwd=request.cwd)
-        return await asyncio.to_thread(self._editor.create, request)
+        return await self._saying_if_held(await asyncio.to_thread(self._editor.create, request))
 
     @handles(ops.EDIT_NOTEBOOK)
     async def _edit_notebook(self, request: NotebookEdit) -> NotebookEdited:
         self.audit.require("notebook_write", **request.model_dump(exclude_none=True))
-        return await asyncio.to_thread(self._editor.edit, request)
+        return await self._saying_if_held(await asyncio.to_thread(self._editor.edit, request))
 
     @streams(ops.RUN_NOTEBOOK)
     async def _run_notebook(self, request: NotebookRun, feed: Feed | None) -> NotebookRan:
@@ -316,7 +370,7 @@ class Controller:
         self.audit.require(
             "notebook_write", action="run", path=request.output or request.path, cwd=request.cwd
         )
-        return await self.runs.run(runner, destination)
+        return await self._saying_if_held(await self.runs.run(runner, destination))
 
     @handles(ops.EXPORT_SESSION)
     async def _export_session(self, request: SessionExport) -> NotebookExported:
@@ -326,7 +380,17 @@ class Controller:
         self.audit.require(
             "notebook_write", action="export", path=request.path, session=request.session
         )
-        return await asyncio.to_thread(export, entries, request, self._editor.store)
+        return await self._saying_if_held(
+            await asyncio.to_thread(export, entries, request, self._editor.store)
+        )
+
+    async def _saying_if_held(self, saved: Saved) -> Saved:
+        if await asyncio.to_thread(self.workspace.held.get, tuple(saved.path.split("/"))):
+            text = "The notebook is held for review: the user's folder gets it once they apply it."
+            saved.text = f"{saved.text.rstrip()}\n{text}"
+            if isinstance(saved, WithNotices):
+                saved.notices.append(Notice("files_held", text, paths=[saved.path], count=1))
+        return saved
 
     @handles(ops.DESCRIBE)
     async def _describe(self, _: Nothing) -> Description:
@@ -341,7 +405,9 @@ class Controller:
             with suppress(CellblockError):
                 if gateway := await self.backend.health():
                     contained = gateway.can(Capability.CONTAINED)
-        protected = await asyncio.to_thread(self.workspace.protections.scan) if contained else []
+        hidden, read_only, review = (
+            await asyncio.to_thread(self.workspace.protected, 20) if contained else ({}, [], [])
+        )
         return Description(
             contained=contained,
             tool_mode="bash-only" if fallback else settings.tool_mode,
@@ -350,8 +416,11 @@ class Controller:
             timeout=settings.timeout_for(None),
             max_output_bytes=settings.max_output_bytes,
             allow_hosts=settings.allow_hosts,
-            hidden=[sanitise(entry.path) for entry in protected if entry.hidden][:20],
-            read_only=[sanitise(entry.path) for entry in protected if not entry.hidden][:20],
+            hidden=list(hidden),
+            hidden_because=hidden,
+            read_only=list(read_only),
+            review=list(review),
+            direct=[shown(folder) for folder in self.workspace.rules.direct],
             packages=settings.packages,
             memory=settings.memory if settings.backend == "docker" else None,
             helpers=prelude.describe_helpers(),

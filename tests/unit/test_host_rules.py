@@ -63,6 +63,13 @@ def test_a_symlink_from_code_is_safe_only_if_it_stays_inside_and_unprotected(roo
     assert [to for to in safe + unsafe if rules.link_is_safe(("src", "link"), to)] == safe
 
 
+def test_a_symlink_cannot_stand_in_for_a_folder_above_a_protected_path(root):
+    commit(root, "a.py")
+    git(root, "config", "core.hooksPath", "tools/hooks")
+    rules = surveyed(root, review=["deploy/run.sh"])
+    assert [name for name in ("tools", "deploy", "b") if rules.link_is_safe((name,), "x")] == ["b"]
+
+
 def test_cellblocks_own_code_is_read_only(tmp_path):
     package = Path(cellblock.__file__).resolve().parent
     assert HostRules(package.parent, tmp_path).of(("cellblock", "a.py")) is Rule.READ_ONLY

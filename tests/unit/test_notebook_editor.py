@@ -332,7 +332,7 @@ def test_what_cannot_be_edited_is_refused(editor, file):
         ("link", Refused, "outside the workspace"),
         ("huge", TooLarge, "128 MiB"),
         ("a.ipynb", Refused, "read-only file"),
-        (".github/a.ipynb", Refused, "read-only in this workspace"),
+        (".git/a.ipynb", Refused, "read-only in this workspace"),
     ]:
         with pytest.raises(kind, match=cause):
             edit(editor, "delete", 0, path=path)

@@ -39,10 +39,12 @@ DEFAULTS = {
     Rule.REVIEW: """
         .vscode/ .vscode/tasks.json a/b/.VSCode/settings.json CLAUDE.local.md docs/AGENTS.md
         .cargo/config.toml .github/workflows/ci.yml .mcp.json .npmrc mise.local.toml bare/HEAD
+        src/pyvenv.cfg
     """,
     Rule.LOCAL: """
         .venv/bin/python a/node_modules/b/AGENTS.md src/__pycache__/a.pyc .pytest_cache/
         .main.py.swp sedA1b2C3 a.py___jb_tmp___ .goutputstream-AB12CD .cellblock-00ff.tmp
+        .git/objects/pack/tmp_pack_a1B2c3
     """,
     Rule.ORDINARY: """
         main.py answers.key id_rsa_analysis.py id_rsa.pub .env.example .env.local.sample example.env

@@ -32,7 +32,9 @@ def root(tmp_path):
 @pytest.fixture
 def workspace(root):
     before = len(os.listdir("/dev/fd"))
-    yield Workspace(Settings(workspace=root, home=root.parent / "home"))
+    workspace = Workspace(Settings(workspace=root, home=root.parent / "home"))
+    yield workspace
+    workspace.close()
     assert len(os.listdir("/dev/fd")) <= before
 
 
@@ -165,7 +167,6 @@ def test_hidden_files_read_as_empty_by_any_name(workspace, root):
     (root / "values").write_text("KEY=2")
     assert {get(workspace, path) for path in (".env", "plain", "values", "data/.envrc")} == {b""}
     (root / "data/.envrc").unlink()
-    workspace.protections.scan()
     assert get(workspace, "values") == b""
 
 
@@ -185,7 +186,7 @@ def test_protected_paths_refuse_writes_whether_or_not_they_exist(workspace, root
     (root / "env").mkdir()
     (root / "env/pyvenv.cfg").touch()
     before = sorted(root.rglob("*"))
-    with pytest.raises(Refused, match="lift the protection"):
+    with pytest.raises(Refused, match=r"lift the protection|in a virtualenv"):
         put(workspace, path)
     assert sorted(root.rglob("*")) == before
 

@@ -7,7 +7,7 @@ from pydantic import Field
 from cellblock.errors import CellblockError, InvalidRequest
 from cellblock.models.artifacts import ArtifactRef
 from cellblock.models.base import Done, Request, Response
-from cellblock.models.files import FileInfo, FileRef
+from cellblock.models.files import FileInfo, FileRef, FileSource
 from cellblock.models.operations import Operation
 
 MAX_BODY_BYTES = 64 << 20
@@ -27,7 +27,7 @@ class RequestRef(Request):
 
 
 GET_ARTIFACT = Operation("download_artifact", "GET /v1/artifacts/{id}/content", ArtifactRef, Bytes)
-GET_FILE = Operation("download_file", "GET /v1/files/content", FileRef, Bytes)
+GET_FILE = Operation("download_file", "GET /v1/files/content", FileSource, Bytes)
 PUT_FILE = Operation("upload_file", "PUT /v1/files/content", FileRef, FileInfo)
 CANCEL = Operation("cancel_request", "DELETE /v1/requests/{request}", RequestRef, Done)
 

@@ -1,7 +1,7 @@
 """Files in the workspace."""
 
 from datetime import datetime
-from typing import Literal
+from typing import Annotated, Literal
 
 from pydantic import Field
 
@@ -9,10 +9,15 @@ from cellblock.models.base import PathText, Request, Response
 
 MAX_FILE_BYTES = 1 << 30
 MAX_LISTED = 2000
+MAX_CHANGES = 1000
+MAX_ENTRY_CHANGES = 100
+MAX_DIFF_BYTES = 16 << 20
 
 FileKind = Literal["file", "folder", "symlink", "other"]
 ChangeKind = Literal["created", "modified", "deleted"]
 EntrySource = Literal["call", "put", "notebook", "apply", "undo"]
+EntryId = Annotated[int, Field(ge=0, le=1 << 53)]
+Paths = Annotated[list[PathText], Field(min_length=1, max_length=MAX_CHANGES)]
 
 
 class FileRef(Request):
@@ -20,13 +25,20 @@ class FileRef(Request):
     cwd: PathText | None = Field(None, description="A folder inside the workspace.")
 
 
+class FileSource(FileRef):
+    entry: EntryId | None = Field(
+        None, description="Read the version that this entry of the history saved."
+    )
+
+
 class FileInfo(Response):
     path: str = Field(description="Relative to the workspace.")
     kind: FileKind
     size: int = Field(description="In bytes; 0 for a hidden file and for all but files.")
     modified: datetime
-    read_only: bool = Field(description="Whether `read_only` or `hide` covers it.")
+    read_only: bool = Field(description="Whether a write to it would be refused.")
     hidden: bool
+    held: bool = Field(False, description="Whether this version waits for the owner to apply it.")
 
 
 class Change(Response):
@@ -39,3 +51,89 @@ class FileList(Response):
     path: str
     files: list[FileInfo] = Field(description=f"The first {MAX_LISTED} by name.")
     total: int
+
+
+class HistoryRequest(Request):
+    limit: int = Field(20, ge=1, le=1000)
+    before: EntryId | None = Field(None, description="Only entries with a lower id.")
+
+
+class HistoryEntry(Response):
+    id: int
+    time: datetime
+    source: EntrySource
+    session: str | None
+    summary: str = Field(description="How the call's code began, or what was written or undone.")
+    changes: list[Change] = Field(description=f"The first {MAX_ENTRY_CHANGES} by path.")
+    total: int
+    conflicts: list[str] = Field(
+        description="Paths that both sides changed. The entry has the sandbox's version."
+    )
+    undone: bool
+
+    def line(self) -> str:
+        """The entry in one line, for people and models."""
+        named = [f"{change.kind} {change.path}" for change in self.changes[:3]]
+        if self.total > len(named):
+            named.append(f"{self.total - len(named)} more")
+        named += [f"conflict in {path}" for path in self.conflicts[:3]]
+        state = " (undone)" if self.undone else ""
+        began = f"{self.time.astimezone():%F %T}  {self.source} `{self.summary[:60]}`"
+        return f"{self.id}  {began}{state}: {', '.join(named)}"
+
+
+class FileHistory(Response):
+    entries: list[HistoryEntry] = Field(description="Newest first.")
+    held: int = Field(description="How many changes wait for the owner. They are in no entry.")
+
+    @property
+    def text(self) -> str:
+        lines = [entry.line() for entry in self.entries] or ["No file has been changed."]
+        if self.held:
+            lines.append(f"Changes that are held for the owner to apply: {self.held}.")
+        return "\n".join(lines)
+
+
+class DiffRequest(Request):
+    since: EntryId | None = Field(None, description="All entries after this one.")
+    held: bool = False
+    path: PathText | None = None
+    max_output_bytes: int | None = Field(
+        None, ge=256, le=MAX_DIFF_BYTES, description="By default, the setting of that name."
+    )
+
+
+class Diff(Response):
+    text: str = Field(description="A unified diff.")
+    truncated: bool = False
+    changes: list[Change] = Field(description=f"The first {MAX_CHANGES} by path.")
+    total: int
+    revision: int = Field(description="Of the held changes. `apply` takes it as `if_revision`.")
+
+
+class UndoRequest(Request):
+    to: EntryId | None = Field(None, description="Undo all entries after this one.")
+    paths: Paths | None = None
+    skip_changed: bool = False
+    refuse_review: bool = Field(
+        False, description="Refuse what `review` covers, as the tools for models do."
+    )
+
+
+class HeldPaths(Request):
+    paths: Paths | None = Field(None, description="Files or folders. By default, all that is held.")
+
+
+class ApplyRequest(HeldPaths):
+    if_revision: EntryId | None = Field(
+        None, description="Refuse a change that was held after the diff with this `revision`."
+    )
+
+
+class Changed(Response):
+    """What an undo, an apply or a discard did."""
+
+    text: str
+    changes: list[Change] = Field(description=f"The first {MAX_CHANGES} by path.")
+    total: int
+    skipped: list[str] = Field(description="The paths that `skip_changed` left as they are.")

@@ -28,6 +28,9 @@ class Description(Response):
     max_output_bytes: int
     allow_hosts: list[str]
     hidden: list[str] = Field(description="Paths that read as empty; at most 20.")
+    hidden_because: dict[str, str] = Field({}, description="Why each of them is hidden.")
+    review: list[str] = Field([], description="Top-level paths whose changes are held; at most 20.")
+    direct: list[str] = Field([], description="Folders that are mounted as they are.")
     read_only: list[str] = Field([], description="Paths that code cannot change; at most 20.")
     packages: list[str] = Field([], description="Those that the settings add to the image.")
     memory: int | None = Field(None, description="Bytes, for all sessions together.")

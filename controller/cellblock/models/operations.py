@@ -6,7 +6,18 @@ from typing import Generic, TypeVar
 from cellblock.models.artifacts import ArtifactList, ArtifactPage, ArtifactRead, ArtifactRef
 from cellblock.models.base import Done, Nothing, Request, Response
 from cellblock.models.calls import BashRequest, ExecuteRequest, Result
-from cellblock.models.files import FileList, FileRef
+from cellblock.models.files import (
+    ApplyRequest,
+    Changed,
+    Diff,
+    DiffRequest,
+    FileHistory,
+    FileList,
+    FileRef,
+    HeldPaths,
+    HistoryRequest,
+    UndoRequest,
+)
 from cellblock.models.gateways import Description, GatewayStatus
 from cellblock.models.notebooks import (
     NotebookCreate,
@@ -19,7 +30,7 @@ from cellblock.models.notebooks import (
     NotebookView,
     SessionExport,
 )
-from cellblock.models.sessions import CheckpointRequest, SessionList, SessionRef
+from cellblock.models.sessions import CheckpointRequest, RestoreRequest, SessionList, SessionRef
 
 Asked = TypeVar("Asked", bound=Request)
 Answer = TypeVar("Answer", bound=Response)
@@ -43,7 +54,7 @@ CLOSE_SESSION = Operation("close_session", "DELETE /v1/sessions/{session}", Sess
 CHECKPOINT = Operation(
     "checkpoint", "POST /v1/sessions/{session}/checkpoint", CheckpointRequest, Done
 )
-RESTORE = Operation("restore", "POST /v1/sessions/{session}/restore", CheckpointRequest, Done)
+RESTORE = Operation("restore", "POST /v1/sessions/{session}/restore", RestoreRequest, Done)
 DELETE_CHECKPOINT = Operation(
     "delete_checkpoint", "DELETE /v1/sessions/{session}/checkpoints/{name}", CheckpointRequest, Done
 )
@@ -57,6 +68,11 @@ READ_ARTIFACT = Operation("read_artifact", "GET /v1/artifacts/{id}", ArtifactRea
 DELETE_ARTIFACT = Operation("delete_artifact", "DELETE /v1/artifacts/{id}", ArtifactRef, Done)
 
 LIST_FILES = Operation("list_files", "GET /v1/files", FileRef, FileList)
+FILE_HISTORY = Operation("file_history", "GET /v1/files/history", HistoryRequest, FileHistory)
+DIFF_FILES = Operation("diff_files", "GET /v1/files/diff", DiffRequest, Diff)
+UNDO_FILES = Operation("undo_files", "POST /v1/files/undo", UndoRequest, Changed)
+APPLY_FILES = Operation("apply_files", "POST /v1/files/apply", ApplyRequest, Changed)
+DISCARD_FILES = Operation("discard_files", "POST /v1/files/discard", HeldPaths, Changed)
 
 READ_NOTEBOOK = Operation("read_notebook", "GET /v1/notebooks", NotebookRead, NotebookView)
 CREATE_NOTEBOOK = Operation("create_notebook", "POST /v1/notebooks", NotebookCreate, NotebookView)

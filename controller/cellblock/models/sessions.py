@@ -17,6 +17,11 @@ class CheckpointRequest(SessionRef):
     env: Env | None = Field(None, description="Used if the session has yet to start.")
 
 
+class RestoreRequest(CheckpointRequest):
+    files: bool = Field(False, description="Undo the changes to files since, too.")
+    refuse_review: bool = Field(False, description="As in an undo.")
+
+
 class SessionInfo(Response):
     name: str
     cwd: str = Field(description="Relative to the workspace.")

@@ -15,8 +15,7 @@ from cellblock.storage import private_folder
 from cellblock.workspace import Workspace
 from cellblock.workspace.globs import fold
 from cellblock.workspace.opener import Place, explained
-from cellblock.workspace.protections import Level
-from cellblock.workspace.writer import replacing
+from cellblock.workspace.rules import Rule
 
 MAX_NOTEBOOK_BYTES = 128 << 20
 LOCK_FILES = 64
@@ -25,14 +24,14 @@ LOCK_FILES = 64
 class Slot:
     """A notebook's place in the workspace, while no other cellblock process writes to it."""
 
-    def __init__(self, place: Place) -> None:
-        self._place = place
-        self._stamp = _stamp(place)
+    def __init__(self, workspace: Workspace, place: Place) -> None:
+        self._workspace, self._place = workspace, place
+        self._stamp = workspace.stamp(place)
         self.path = place.path
         self.exists = self._stamp is not None
 
     def load(self, if_revision: str | None = None) -> Notebook:
-        data = _read(self._place)
+        data = _read(self._workspace, self._place)
         if if_revision is not None and (revision := revision_of([data])) != if_revision:
             raise Conflict(
                 f"{self.path} has changed since revision {if_revision}; it is now at {revision}. "
@@ -42,13 +41,17 @@ class Slot:
 
     def save(self, notebook: Notebook) -> str:
         pieces = notebook.pieces()
-        with replacing(self._place, MAX_NOTEBOOK_BYTES) as file:
+        with self._workspace.replacing(
+            self._place, MAX_NOTEBOOK_BYTES, "notebook", self._require_unchanged
+        ) as file:
             for piece in pieces:
                 file.write(piece)
-            # Jupyter, an editor or sandboxed code takes no lock of ours.
-            if _stamp(self._place) != self._stamp:
-                raise Conflict(f"Another program has just saved {self.path}. Read it again.")
         return revision_of(pieces)
+
+    def _require_unchanged(self) -> None:
+        # Jupyter, an editor or sandboxed code takes no lock of ours.
+        if self._workspace.stamp(self._place) != self._stamp:
+            raise Conflict(f"Another program has just saved {self.path}. Read it again.")
 
 
 class NotebookStore:
@@ -58,16 +61,16 @@ class NotebookStore:
 
     def load(self, ref: FileRef) -> Notebook:
         with self._workspace.locate(ref) as place:
-            if self._workspace.protections.level(place) is Level.HIDDEN:
+            if self._workspace.rule_at(place) is Rule.HIDDEN:
                 raise Refused(f"{ref.path} is hidden. To read it, lift its glob in hide.")
-            return Notebook(place.path, _read(place))
+            return Notebook(place.path, _read(self._workspace, place))
 
     @contextmanager
     def slot(self, ref: FileRef) -> Iterator[Slot]:
         """Entered with an empty block, this checks that `ref` may be written."""
         with self._workspace.locate_writable(ref) as place, self._lock_file(place) as lock:
             fcntl.flock(lock, fcntl.LOCK_EX)
-            yield Slot(place)
+            yield Slot(self._workspace, place)
 
     def _lock_file(self, place: Place) -> BinaryIO:
         # Out of the sandbox's reach, or code could hold one for ever. Notebooks share a fixed few,
@@ -84,18 +87,13 @@ class NotebookStore:
             ) from None
 
 
-def _read(place: Place) -> bytes:
-    with explained(place.asked), place.open() as file:
-        size = os.fstat(file.fileno()).st_size
+def _read(workspace: Workspace, place: Place) -> bytes:
+    with explained(place.asked), workspace.open_at(place) as file:
+        size = file.seek(0, os.SEEK_END)
         if size > MAX_NOTEBOOK_BYTES:
             raise TooLarge(
                 f"{place.asked} is {size:,} bytes, past the limit of {MAX_NOTEBOOK_BYTES >> 20} "
                 "MiB for a notebook. Clear its outputs, or split it."
             )
+        file.seek(0)
         return file.read(size)
-
-
-def _stamp(place: Place) -> tuple[int, int, int] | None:
-    with explained(place.asked):
-        status = place.status()
-    return (status.st_ino, status.st_size, status.st_mtime_ns) if status else None

@@ -1,5 +1,6 @@
 """The operations on checkpoints: take, restore, delete, and fork a session."""
 
+import asyncio
 from collections.abc import AsyncIterator, Iterator
 from contextlib import asynccontextmanager, contextmanager
 
@@ -10,10 +11,12 @@ from cellblock.errors import CellblockError, Conflict, InvalidRequest, NotFound
 from cellblock.gateway.protocol import Capability
 from cellblock.kernel.kernel import Kernel
 from cellblock.models.base import Done
-from cellblock.models.sessions import CheckpointRequest
+from cellblock.models.files import UndoRequest
+from cellblock.models.sessions import CheckpointRequest, RestoreRequest
 from cellblock.sanitiser import sanitise
 from cellblock.sessions.service import Sessions
 from cellblock.sessions.session import Session
+from cellblock.workspace.changes import Changes
 
 # How long a fork waits for a place. Its origin is one of the busy sessions meanwhile.
 FORK_PLACE_SECONDS = 1
@@ -43,15 +46,21 @@ class Checkpoints:
             await self._start(session, request, stop)
             with _refused("No checkpoint was taken"):
                 await to_the_end(session.change_checkpoints("checkpoint", name))
+            await self._note_state_of_files(session, name)
             return Done(text=f"Took checkpoint {name}.{_pending_notices(session)}")
 
-    async def restore(self, request: CheckpointRequest) -> Done:
+    async def restore(self, request: RestoreRequest) -> Done:
         async with self._session(request, "restore") as (session, _):
             await _require_checkpoint(session, request.name)
-            with _refused(f"Checkpoint {request.name!r} was not restored"):
+            files = "Files were not rolled back."
+            if request.files:
+                # Files first: an undo may well be refused, and can itself be undone.
+                with _refused(f"Checkpoint {request.name!r} was not restored"):
+                    files = await self._restore_files(session, request)
+            with _refused(f"The variables of checkpoint {request.name!r} were not restored"):
                 await to_the_end(session.change_checkpoints("restore", request.name))
             session.mark_used()
-        return Done(text=f"Restored checkpoint {request.name}. Files were not rolled back.")
+        return Done(text=f"Restored checkpoint {request.name}. {files}")
 
     async def delete(self, request: CheckpointRequest) -> Done:
         async with self._session(request, "delete_checkpoint") as (session, _):
@@ -74,6 +83,20 @@ class Checkpoints:
                 await pool.keep(twin)
             forked = f"Forked session {request.session} as {name}."
             return Done(text=forked + _pending_notices(origin))
+
+    async def _note_state_of_files(self, session: Session, name: str) -> None:
+        history, record = self._backend.workspace.history, session.record
+        newest = await asyncio.to_thread(history.newest_id) if history.database.exists() else 0
+        entries = record.checkpoint_entries | {name: newest}
+        record.checkpoint_entries = {n: entries[n] for n in record.checkpoints if n in entries}
+
+    async def _restore_files(self, session: Session, request: RestoreRequest) -> str:
+        entry = session.record.checkpoint_entries.get(request.name)
+        if entry is None:
+            raise Conflict("nothing is known of the files at that time")
+        undo = UndoRequest(to=entry, refuse_review=request.refuse_review)
+        changes = Changes(self._backend.workspace)
+        return (await to_the_end(asyncio.to_thread(changes.undo, undo))).text
 
     @asynccontextmanager
     async def _session(
@@ -134,4 +157,4 @@ def _refused(outcome: str) -> Iterator[None]:
     try:
         yield
     except Conflict as refusal:
-        raise Conflict(sanitise(f"{outcome}: {refusal}.")) from None
+        raise Conflict(sanitise(f"{outcome}: {str(refusal).removesuffix('.')}.")) from None

@@ -55,6 +55,7 @@ class Record(WithNotices):
     deaths: int = 0  # Since a cell last completed.
     checkpoints: list[str] = []  # As the gateway last listed them.
     checkpoint_envs: dict[str, dict[str, str]] = {}  # Of those taken under another `env`.
+    checkpoint_entries: dict[str, int] = {}  # The history's newest entry when each was taken.
 
     outbox: str = Field(default_factory=lambda: secrets.token_hex(8))
     outbox_stamp: str = ""

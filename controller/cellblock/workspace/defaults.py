@@ -32,6 +32,8 @@ REVIEW = (
     *(".helix", ".nvim.lua", ".lazy.lua", ".nvimrc", ".vimrc", ".exrc", ".dir-locals.el"),
     *("{,.}mise{,.*}.toml", ".mise", ".cargo", ".npmrc", ".yarnrc", ".yarnrc.yml", ".pnpmfile.cjs"),
     *(".Rprofile", ".gdbinit", ".lldbinit"),
+    # These would turn a folder of the host's into a virtualenv, or into one that no longer crosses.
+    *("pyvenv.cfg", "conda-meta", "CACHEDIR.TAG"),
     *(".claude", ".codex", ".cursor", ".gemini", ".windsurf", ".continue", ".roo", ".kiro"),
     *(".agents", ".opencode", "opencode.json", ".cursorrules", ".windsurfrules", ".clinerules"),
     *(".mcp.json", ".aider.conf.yml", "{AGENTS,CLAUDE,GEMINI}{,.local,.override}.md"),
@@ -60,6 +62,8 @@ COPY_OF = re.compile(
     r"|(.+?)(?:~|___jb_(?:tmp|old)___|\.(?:bak|backup|old|orig|save|crswap|tmp[.\w]*))"
 )
 
+# Git's locks, and objects that are still being written and so have not been checked for secrets.
+GITS_DRAFT = re.compile(r".+\.lock|tmp_(obj|pack|idx|rev|mtimes|objdir)[-_].+|\.tmp-\d+-pack-.+")
 # What crosses back from a `.git` that is lifted: git's data, and nothing that git obeys.
 GIT_DATA = re.compile(
     r"objects|refs|reftable|logs|index|sharedindex\.\w+|packed-refs|shallow"

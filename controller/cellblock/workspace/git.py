@@ -7,8 +7,10 @@ repository. It runs in an empty one of ours, and is only shown the other's objec
 import hashlib
 import json
 import os
+import shutil
 import subprocess
 import tempfile
+import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -21,6 +23,9 @@ from cellblock.workspace.rules import Rule, Rules
 # A private key of 16,384 bits takes 13 kB.
 MAX_SNIFFED_BLOB = 16 << 10
 SHA256_DIGITS = 64
+RECHECK_SECONDS = 2
+
+HiddenFiles = Callable[[], Iterable[tuple[str, bytes]]]  # Each one's path and content.
 
 
 def obeyed_paths(config: Path | None, worktree: Path) -> Iterator[str]:
@@ -51,29 +56,43 @@ class Repository:
         self._folder, self._worktree, self._rules, self._memo = folder, worktree, rules, memo
         self._environment: dict[str, str] = {}
         self._checked: set[str] = set()
+        self._asked_at = 0.0
         self._leak: tuple[str, str] | None = None  # A blob's id and its path.
         with suppress(OSError, ValueError, TypeError):
             checked, leak = json.loads(memo.read_bytes())
             self._checked, self._leak = set(checked), leak and tuple(leak)
 
-    def why_unsafe(self, hidden_files: Callable[[], Iterable[tuple[str, bytes]]]) -> str | None:
+    def why_unsafe(self, hidden_files: HiddenFiles) -> str | None:
         """How the history would give back a hidden file, or None if it would not."""
+        self._asked_at = time.monotonic()
+        if shutil.which("git") is None:
+            return "git is not installed, so its history cannot be checked for secrets"
+        # The host's own git may be in the middle of packing, or of adding.
+        for pause in (0, 0.1):
+            time.sleep(pause)
+            with suppress(OSError, subprocess.CalledProcessError):
+                return self._check(hidden_files)
+        return "git cannot read it, so its history cannot be checked for secrets"
+
+    def may_clear(self) -> bool:
+        """Whether it was unsafe for a reason that passes, and long enough ago to ask again."""
+        return self._leak is None and time.monotonic() > self._asked_at + RECHECK_SECONDS
+
+    def _check(self, hidden_files: HiddenFiles) -> str | None:
         stores = set(self._stores())
         if not stores or (stores <= self._checked and self._leak is None):
             return None
-        try:
-            with self._own_repository(stores):
-                if self._leak is None or not any(self._describe([self._leak[0]])):
-                    self._leak, unnamed = self._search(stores - self._checked)
-                    if self._leak is None and (path := _staged_once(unnamed, hidden_files)):
-                        return f"{path} was once added to it"
-                    if self._leak is None:
-                        self._checked = stores
-                    self._save_memo()
-        except FileNotFoundError:
-            return "git is not installed, so its history cannot be checked for secrets"
-        except (OSError, subprocess.CalledProcessError):
-            return "git cannot read it, so its history cannot be checked for secrets"
+        with self._own_repository(stores):
+            if self._leak is None or not any(self._describe([self._leak[0]])):
+                was_adding = (self._folder / "index.lock").exists()
+                self._leak, unnamed = self._search(stores - self._checked)
+                staged = None if self._leak else _staged_once(unnamed, hidden_files)
+                if staged and was_adding:  # The index may be about to give it an innocent name.
+                    return f"its history holds {staged[1]}"
+                self._leak = self._leak or staged
+                if self._leak is None:
+                    self._checked = stores
+                self._save_memo()
         return self._leak and f"its history holds {self._leak[1]}"
 
     def _save_memo(self) -> None:
@@ -187,9 +206,7 @@ class Repository:
                 raise subprocess.CalledProcessError(git.returncode, git.args)
 
 
-def _staged_once(
-    unnamed: set[str], hidden_files: Callable[[], Iterable[tuple[str, bytes]]]
-) -> str | None:
+def _staged_once(unnamed: set[str], hidden_files: HiddenFiles) -> tuple[str, str] | None:
     """`git add .env` leaves a blob behind, even after `git reset`. Only its content names it."""
     if not unnamed:
         return None
@@ -197,8 +214,9 @@ def _staged_once(
     for path, content in hidden_files():
         for stored in {content, content.replace(b"\r\n", b"\n")}:
             blob = b"blob %d\0%s" % (len(stored), stored)
-            if hashlib.new(algorithm, blob).hexdigest() in unnamed:
-                return path
+            object_id = hashlib.new(algorithm, blob).hexdigest()
+            if object_id in unnamed:
+                return object_id, path
     return None
 
 

@@ -55,6 +55,16 @@ class Globs:
             return None
         return next((holds for pattern, holds in self._rules if _matches(pattern, parts)), None)
 
+    def reaches_into(self, folder: Parts) -> bool:
+        """Whether a glob names something by a path that leads through this folded folder."""
+        starts = (
+            pattern[:end]
+            for pattern, holds in self._rules
+            for end in range(1, len(pattern))
+            if holds and pattern[:end] != ("**",)
+        )
+        return any(_matches(start, folder) for start in starts)
+
 
 def _expand(glob: str) -> list[str]:
     """`*.{yml,yaml}` is two globs. Braces with no comma are part of a name, as in a shell."""

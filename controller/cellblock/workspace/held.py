@@ -78,6 +78,11 @@ class Held:
             for path in paths:
                 self._database.delete("held", "path = ?", encode(path))
 
+    def revision(self) -> int:
+        """The highest serial so far."""
+        with self._history.lock():
+            return self._database.one("SELECT seq FROM sqlite_sequence WHERE name = 'held'") or 0
+
     def announce(self) -> None:
         replace_file(self.signal, secrets.token_hex(8).encode())
 

@@ -57,6 +57,22 @@ class History:
         with self.lock():
             return self.database.one("SELECT seq FROM sqlite_sequence WHERE name = 'entries'") or 0
 
+    def mark_undone(self, paths: Iterable[Parts], first: int, last: int, revive: bool) -> None:
+        """Note that the changes to these paths in these entries no longer stand.
+
+        With `revive`, the earlier changes that these entries undid stand again.
+        """
+        database, undo = self.database, self.newest_id()
+        with database.transaction():
+            for path in map(encode, paths):
+                if revive:
+                    earlier = "path = ?1 AND entry < ?2 AND undone >= ?2"
+                    database.execute(f"UPDATE changes SET undone = 0 WHERE {earlier}", path, first)
+                these = "path = ? AND entry BETWEEN ? AND ? AND NOT undone"
+                database.execute(
+                    f"UPDATE changes SET undone = ? WHERE {these}", undo, path, first, last
+                )
+
     def make_room(self, size: int, spared: int | None) -> bool:
         """Forget the oldest entries, up to `spared`, until `size` more bytes fit, if they can."""
         database = self.database

@@ -87,6 +87,14 @@ class Database:
             finally:
                 self._is_locked = False
 
+    def close(self) -> None:
+        """The next `lock` opens it again. If a thread is using it, it closes once collected."""
+        if self._thread_lock.acquire(blocking=False):
+            if self._connection is not None:
+                self._connection.close()
+                self._connection = None
+            self._thread_lock.release()
+
     def exists(self) -> bool:
         return self._connection is not None or (self.folder / "history.sqlite").exists()
 

@@ -55,7 +55,8 @@ class HostRules(Rules):
         folders = sorted({_direct_folder(root, name) for name in direct})
         super().__init__(root, hide=hide, read_only=read_only, review=review, direct=folders)
         self._memos = memos
-        self._fingerprint = [*defaults.HIDE, *hide]  # What a repository was checked against.
+        # What a repository was checked against.
+        self._fingerprint = [secret_content.VERSION, *defaults.HIDE, *hide]
         self._lock = threading.RLock()
         self._links: set[Parts] = set()
         self._hidden_by_name: set[Parts] = set()
@@ -88,7 +89,7 @@ class HostRules(Rules):
         names = [name for name in target.split("/") if name not in ("", ".")]
         # After a name, `..` leads wherever a later symlink of that name makes it lead.
         climbs = names.count("..")
-        if target.startswith("/") or names[:climbs] != [".."] * climbs:
+        if target.startswith("/") or names[:climbs] != [".."] * climbs or self.is_on_the_way(parts):
             return False
         try:
             with locate(self.root, os.path.normpath(os.path.join(*parts[:-1], target))) as place:
@@ -114,7 +115,7 @@ class HostRules(Rules):
     def hidden(self) -> Iterator[tuple[Parts, str]]:
         """What is hidden now, and why: repositories, then the rest from the top down."""
         with self._lock:
-            self._survey_everything()
+            self.refresh()
             unsafe = dict(self._unsafe_repositories)
         yield from unsafe.items()
         sniffed = 0
@@ -136,10 +137,13 @@ class HostRules(Rules):
         self._next_walk = time.monotonic() + (time.monotonic() - started) * REST_PER_WALK
 
     def _survey(self, changed: Iterable[Parts]) -> None:
-        repositories: set[Parts] = set()
+        # Nobody reports changes inside a hidden folder, so these are asked again unprompted.
+        repositories = {
+            folder for folder in self._unsafe_repositories if self._repositories[folder].may_clear()
+        }
         walked: Parts | None = None
         links_changed = False
-        for parts in sorted(changed):
+        for parts in sorted(() if path == ("",) else path for path in changed):
             if walked is not None and parts[: len(walked)] == walked:
                 continue
             inside = [known for known in self._repositories if parts[: len(known)] == known]
@@ -206,6 +210,9 @@ class HostRules(Rules):
             self._hidden_by_name.add(parts)
         if not self.direct or not self.is_direct(parts):
             return
+        is_part_of_an_environment = not defaults.LOCAL_FOLDERS.isdisjoint(parts[:-1])
+        if is_part_of_an_environment or not defaults.LOCAL_MARKERS.isdisjoint(parts):
+            return
         if rule is Rule.DIRECT and not is_folder and self._is_likely_secret(parts):
             rule = Rule.HIDDEN
         is_outermost = parts in self.direct or self.of(parts[:-1], is_folder=True) < rule
@@ -244,9 +251,15 @@ class HostRules(Rules):
 
     def _check_repository(self, folder: Parts) -> None:
         worktree = folder[:-1]
+        if ".git" in worktree:  # That of the submodule a/b is .git/modules/a/b.
+            depth = folder.index(".git")
+            worktree = (
+                *folder[:depth],
+                *(name for name in folder[depth + 1 :] if name != "modules"),
+            )
         path = Path(self._path(folder))
         for name in ("config", "config.worktree"):
-            self._read_config(path / name, path.parent)
+            self._read_config(path / name, Path(self._path(worktree)))
         if folder not in self._repositories:
             memo = hashlib.sha256(ascii([folder, self._fingerprint]).encode()).hexdigest()[:16]
             self._repositories[folder] = git.Repository(path, worktree, self, self._memos / memo)

@@ -83,6 +83,12 @@ class Rules:
         """Whether a `direct` folder covers a path, whatever else does."""
         return self._is_in_direct(folded(parts))
 
+    def is_on_the_way(self, parts: Parts) -> bool:
+        """Whether a symlink here could put an unprotected file at a protected path."""
+        path = folded(parts)
+        is_above = any(protected[: len(path)] == path for protected in list(self._protected))
+        return is_above or self._read_only.reaches_into(path) or self._review.reaches_into(path)
+
     def is_lifted(self, parts: Parts, rule: Rule) -> bool:
         """Whether the settings say, with `!`, that `rule` is not for this path."""
         globs = {Rule.HIDDEN: self._owners_hide, Rule.READ_ONLY: self._read_only}
@@ -141,7 +147,10 @@ class Rules:
             return Rule.HIDDEN
         rule = self._protected.get(path, Rule.ORDINARY)
         is_local = (
-            markers or path[-1] in defaults.LOCAL_FOLDERS or defaults.EDITORS_DRAFT.fullmatch(name)
+            markers
+            or path[-1] in defaults.LOCAL_FOLDERS
+            or defaults.EDITORS_DRAFT.fullmatch(name)
+            or (".git" in path and defaults.GITS_DRAFT.fullmatch(name))
         )
         if is_local and not self._is_in_direct(path):
             return max(rule, Rule.LOCAL)
@@ -179,8 +188,6 @@ class Rules:
             return Rule.ORDINARY if is_folder else Rule.READ_ONLY
         if self._is_in_direct(path):
             return Rule.READ_ONLY
-        if inside[-1].endswith(".lock") or (inside[0] == "objects" and "tmp_" in inside[-1]):
-            return Rule.LOCAL
         if inside[0] in defaults.GIT_PLANS:
             return Rule.REVIEW
         names_other_repositories = inside[0] == "objects" and inside[-1].endswith("alternates")

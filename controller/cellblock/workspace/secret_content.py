@@ -2,6 +2,8 @@
 
 import re
 
+# Raise this when more comes to count as a secret, so that what has crossed is judged again.
+VERSION = 1
 SNIFF_BYTES = 64 << 10
 
 _ARMOUR = rb"PRIVATE KEY(?: BLOCK)?-----"

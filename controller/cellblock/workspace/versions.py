@@ -4,23 +4,23 @@ import errno
 import json
 import os
 import stat
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO, Literal, NamedTuple
 
-from cellblock.workspace.opener import Parts, open_file, open_folder
+from cellblock.models.files import Change, ChangeKind, FileKind
+from cellblock.workspace.opener import Parts, open_file, open_folder, shown
 
 COPY_BYTES = 1 << 20
 
-Kind = Literal["absent", "file", "symlink", "folder", "other"]
-KINDS: dict[int, Kind] = {stat.S_IFREG: "file", stat.S_IFDIR: "folder", stat.S_IFLNK: "symlink"}
+KINDS: dict[int, FileKind] = {stat.S_IFREG: "file", stat.S_IFDIR: "folder", stat.S_IFLNK: "symlink"}
 
 
 class Version(NamedTuple):
     """A file, a symlink, a folder or nothing. `data` is a file's content, where that is at hand."""
 
-    kind: Kind = "absent"
+    kind: FileKind | Literal["absent"] = "absent"
     mode: int = 0
     size: int = 0
     mtime_ns: int = 0
@@ -48,12 +48,26 @@ class Version(NamedTuple):
 ABSENT = Version()
 
 
+def change_of(path: Parts, old: Version, new: Version, held: bool = False) -> Change:
+    kind: ChangeKind = "modified"
+    if old == ABSENT:
+        kind = "created"
+    elif new == ABSENT:
+        kind = "deleted"
+    return Change(path=shown(path), kind=kind, held=held)
+
+
 @contextmanager
-def parent_of(root: Path, parts: Parts) -> Iterator[int]:
+def parent_of(
+    root: Path, parts: Parts, make_folder: Callable[[int, str], None] | None = None
+) -> Iterator[int]:
     """The folder that holds a path, reached through no symlink at all."""
     folder = os.open(root, os.O_RDONLY | os.O_DIRECTORY)
     try:
         for name in parts[:-1]:
+            if make_folder:
+                with suppress(FileExistsError):
+                    make_folder(folder, name)
             inner = open_folder(folder, name)
             os.close(folder)
             folder = inner

@@ -4,17 +4,28 @@ import hashlib
 import io
 import os
 import stat
-from collections.abc import Iterable, Iterator
-from contextlib import AbstractContextManager, contextmanager, suppress
+import tempfile
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from datetime import UTC, datetime
 from functools import cached_property
+from itertools import islice
 from pathlib import Path
-from typing import BinaryIO
+from typing import BinaryIO, cast
 
-from cellblock.errors import InvalidRequest, InvalidSetting, NotFound, Refused
-from cellblock.models.files import MAX_FILE_BYTES, MAX_LISTED, FileInfo, FileKind, FileList, FileRef
+from cellblock.errors import InvalidRequest, InvalidSetting, NotFound, Refused, StorageError
+from cellblock.models.files import (
+    MAX_FILE_BYTES,
+    MAX_LISTED,
+    EntrySource,
+    FileInfo,
+    FileKind,
+    FileList,
+    FileRef,
+)
 from cellblock.settings import Settings
-from cellblock.workspace.held import Held
+from cellblock.storage import private_folder
+from cellblock.workspace.held import Draft, Held
 from cellblock.workspace.history import History
 from cellblock.workspace.host_rules import HostRules
 from cellblock.workspace.opener import (
@@ -22,17 +33,25 @@ from cellblock.workspace.opener import (
     Place,
     explained,
     locate,
+    open_file,
     open_folder,
     require_file,
+    shown,
     within,
 )
-from cellblock.workspace.protections import Level, Protections
-from cellblock.workspace.writer import check_size, replacing
-
-KINDS: dict[int, FileKind] = {stat.S_IFREG: "file", stat.S_IFDIR: "folder", stat.S_IFLNK: "symlink"}
+from cellblock.workspace.protections import Protections
+from cellblock.workspace.rules import SETTING_OF, Rule
+from cellblock.workspace.secret_content import SNIFF_BYTES
+from cellblock.workspace.versions import ABSENT, KINDS, Version, look
+from cellblock.workspace.writer import LimitedFile, check_size, drafting, finish, replaceable
 
 
 class Workspace:
+    """It shows what code would see, and writes as code would: by the same rules, with no sandbox.
+
+    All but `folder` may walk the tree or wait for a lock, so they belong on a worker thread.
+    """
+
     def __init__(self, settings: Settings) -> None:
         self.root = settings.workspace
         self._settings = settings
@@ -71,6 +90,10 @@ class Workspace:
     def protections(self) -> Protections:
         return Protections(self.root, self._settings.read_only, self._settings.hide)
 
+    def close(self) -> None:
+        if "history" in vars(self):
+            self.history.database.close()
+
     def folder(self, cwd: str | None) -> str:
         """The folder that `cwd` names, resolved and relative to the root, which is "."."""
         if cwd is None:
@@ -85,34 +108,123 @@ class Workspace:
     def open(self, ref: FileRef) -> BinaryIO:
         """Open a file for reading. A hidden one reads as empty, as it does in the sandbox."""
         with self.locate(ref) as place, explained(ref.path):
-            if self.protections.level(place) is not Level.HIDDEN:
-                return place.open()
+            if self.rule_at(place) is not Rule.HIDDEN:
+                return self.open_at(place)
             require_file(self._visible_status(place))
             return io.BytesIO()
+
+    def open_at(self, place: Place) -> BinaryIO:
+        """Open what code sees at a place that is not hidden: a held change, or the host's file."""
+        if self.held.get(place.parts):
+            return self.held.open(place.parts)
+        file = place.open()
+        # It may have been replaced since its rule was asked for.
+        if self.rules.is_secret(place.parts, os.pread(file.fileno(), SNIFF_BYTES, 0)):
+            file.close()
+            return io.BytesIO()
+        return file
+
+    def stamp(self, place: Place) -> tuple[int, ...] | None:
+        """A value that changes whenever what `open_at` reads does. None if nothing is there."""
+        if change := self.held.get(place.parts):
+            return (change.serial,) if change.version else None
+        with explained(place.asked):
+            status = place.status()
+        return (status.st_ino, status.st_size, status.st_mtime_ns) if status else None
 
     @contextmanager
     def writing(self, ref: FileRef, size: int = 0) -> Iterator[BinaryIO]:
         """A file that replaces `ref` when the block ends well. A known `size` is checked first."""
         check_size(ref.path, size, MAX_FILE_BYTES)
-        with self.locate_writable(ref) as place, replacing(place, MAX_FILE_BYTES) as file:
+        with self.locate_writable(ref) as place, self.replacing(place, MAX_FILE_BYTES) as file:
             yield file
+
+    @contextmanager
+    def replacing(
+        self,
+        place: Place,
+        limit: int,
+        source: EntrySource = "put",
+        check: Callable[[], None] = lambda: None,
+    ) -> Iterator[BinaryIO]:
+        """A file for a writable place, which is held or goes through the history as code's would.
+
+        `check` runs at the last moment, and may raise to leave the place as it is.
+        """
+        rule = self.rule_at(place)
+        if rule is Rule.REVIEW or self.held.get(place.parts):
+            with self._holding(place, limit, check) as file:
+                yield file
+            return
+        with drafting(place, limit) as (file, draft):
+            yield file
+            entry = self.history.entry(source, summary=shown(place.parts))
+            saved = [] if rule is Rule.DIRECT else [place.parts]
+            with explained(place.asked):
+                finish(file)
+                with entry.changing(saved) as batch:
+                    if saved:
+                        batch.require(place.parts)
+                    check()
+                    os.rename(draft, place.name, src_dir_fd=place.parent, dst_dir_fd=place.parent)
+                    batch.done(place.parts)
 
     def info(self, ref: FileRef) -> FileInfo:
         with self.locate(ref) as place, explained(ref.path):
-            return _info(place.parts, self._visible_status(place), self.protections.level(place))
+            change = self.held.get(place.parts)
+            if change and change.version:
+                return _held_info(place.parts, change.version)
+            return _info(place.parts, self._visible_status(place), self.rule_at(place))
 
     def list(self, ref: FileRef) -> FileList:
-        with self.locate(ref) as place, explained(ref.path):
-            if not stat.S_ISDIR(self._visible_status(place).st_mode):
-                raise InvalidRequest(f"{ref.path} is not a folder.")
-            level = self.protections.level(place)
-            folder = open_folder(place.parent, place.name)
-            try:
-                names = [] if level is Level.HIDDEN else sorted(os.listdir(folder))
-                files = [*self._entries(place, folder, names[:MAX_LISTED], level)]
-            finally:
-                os.close(folder)
-            return FileList(path=_shown(place.parts), files=files, total=len(names))
+        with self.locate(ref) as place, explained(ref.path), ExitStack() as stack:
+            held = self._held_in(place.parts)
+            names: set[str] = set(held)
+            folder = None
+            if place.status() or not held:
+                if not stat.S_ISDIR(self._visible_status(place).st_mode):
+                    raise InvalidRequest(f"{ref.path} is not a folder.")
+                folder = open_folder(place.parent, place.name)
+                stack.callback(os.close, folder)
+                if self.rule_at(place) is not Rule.HIDDEN:
+                    names.update(os.listdir(folder))
+            listed = sorted(name for name in names if held.get(name) != ABSENT)
+            files = []
+            for name in listed[:MAX_LISTED]:
+                parts = (*place.parts, name)
+                if name in held:
+                    files.append(_held_info(parts, held[name]))
+                elif folder is not None:
+                    with suppress(FileNotFoundError):
+                        status = os.lstat(name, dir_fd=folder)
+                        files.append(_info(parts, status, self._rule_in(folder, parts, status)))
+            return FileList(path=shown(place.parts), files=files, total=len(listed))
+
+    def protected(self, limit: int) -> tuple[dict[str, str], Sequence[str], Sequence[str]]:
+        """Hidden paths with the reason for each, then the top level's read-only and reviewed."""
+        rules = self.rules
+        hidden = {shown(parts): reason for parts, reason in islice(rules.hidden(), limit)}
+        with explained(str(self.root)), os.scandir(self.root) as entries:
+            top = {shown((e.name,)): rules.of((e.name,), e.is_dir()) for e in entries}
+
+        def having(rule: Rule) -> Sequence[str]:
+            if rules.of(()) is rule:
+                return ["."]
+            return sorted(name for name in top if top[name] is rule and name not in hidden)[:limit]
+
+        return hidden, having(Rule.READ_ONLY), having(Rule.REVIEW)
+
+    def rule_at(self, place: Place) -> Rule:
+        """The rule for a place: by its name, by the symlinks that led there, and by its content."""
+        self.rules.refresh()
+        with explained(place.asked):
+            status = place.status()
+        if status is not None and place.parts:
+            rule = self._rule_in(place.parent, place.parts, status)
+        else:
+            rule = self.rules.of(place.parts)
+        of_links = [self.rules.of(link) for link in place.links]
+        return max([rule, *(each for each in of_links if each in SETTING_OF)])
 
     def locate(self, ref: FileRef) -> AbstractContextManager[Place]:
         if ref.cwd is None or ref.path.startswith("/"):
@@ -124,29 +236,61 @@ class Workspace:
         if ref.path.endswith("/"):
             raise InvalidRequest(f"{ref.path} names a folder. Name a file.")
         with self.locate(ref) as place:
-            if level := self.protections.level(place):
-                state, setting = (
-                    ("hidden", "hide") if level is Level.HIDDEN else ("read-only", "read_only")
-                )
+            rule = self.rule_at(place)
+            if rule is Rule.LOCAL:
                 raise Refused(
-                    f"{ref.path} is {state} in this workspace. Write elsewhere, or have its owner "
-                    f"lift the protection with '!glob' in the {setting} setting."
+                    f"{ref.path} is in a virtualenv or a cache, or is named like an editor's "
+                    "draft, so the sandbox would not see it. Write elsewhere."
+                )
+            if rule > Rule.REVIEW:
+                raise Refused(
+                    f"{ref.path} is {'hidden' if rule is Rule.HIDDEN else 'read-only'} in this "
+                    "workspace. Write elsewhere, or have its owner lift the protection with "
+                    f"'!glob' in the {SETTING_OF[rule]} setting."
                 )
             yield place
 
+    @contextmanager
+    def _holding(self, place: Place, limit: int, check: Callable[[], None]) -> Iterator[BinaryIO]:
+        with explained(place.asked):
+            old = replaceable(place)
+        with (
+            tempfile.TemporaryFile(dir=private_folder(self.state_folder)) as content,
+            LimitedFile(os.dup(content.fileno()), place.asked, limit) as file,
+        ):
+            yield file
+            file.flush()
+            with self.history.lock():
+                check()
+                draft = Draft("file", old.st_mode if old else 0o644, content)
+                if not self.held.put(place.parts, draft, "review", by_host=True):
+                    raise StorageError(f"Cannot hold {place.asked}: CELLBLOCK_HOME's disk is full.")
+
+    def _held_in(self, folder: Parts) -> dict[str, Version]:
+        """What held changes make of the names in a folder."""
+        found = {}
+        for path, change in self.held.paths().items():
+            if path[:-1] == folder:
+                found[path[-1]] = change.version or ABSENT
+                continue
+            is_deeper = len(path) > len(folder) and path[: len(folder)] == folder
+            if is_deeper and change.version and look(self.root, path[: len(folder) + 1]) == ABSENT:
+                found.setdefault(path[len(folder)], Version("folder"))
+        return found
+
+    def _rule_in(self, folder: int, parts: Parts, status: os.stat_result) -> Rule:
+        rule = self.rules.of(parts, stat.S_ISDIR(status.st_mode))
+        if rule is not Rule.HIDDEN and stat.S_ISREG(status.st_mode):
+            with suppress(OSError), open_file(folder, parts[-1]) as file:
+                if self.rules.is_secret(parts, file.read(SNIFF_BYTES)):
+                    return Rule.HIDDEN
+        return rule
+
     def _visible_status(self, place: Place) -> os.stat_result:
         status = place.status()
-        if status is None or self.protections.level(place, of_parent=True) is Level.HIDDEN:
+        if status is None or self.rules.of(place.parts[:-1], is_folder=True) is Rule.HIDDEN:
             raise NotFound(f"No such file or folder: {place.asked}")
         return status
-
-    def _entries(
-        self, place: Place, folder: int, names: Iterable[str], level: Level
-    ) -> Iterator[FileInfo]:
-        for name in names:
-            with suppress(FileNotFoundError):
-                parts, status = (*place.parts, name), os.lstat(name, dir_fd=folder)
-                yield _info(parts, status, max(level, self.protections.own_level(parts, folder)))
 
     def _spelled(self, path: str) -> str:
         """A host path may reach the root through a symlink, as /tmp does on macOS."""
@@ -158,21 +302,29 @@ class Workspace:
         return path
 
 
-def _info(parts: Parts, status: os.stat_result, level: Level) -> FileInfo:
-    kind, hidden = KINDS.get(stat.S_IFMT(status.st_mode), "other"), level is Level.HIDDEN
+def _info(parts: Parts, status: os.stat_result, rule: Rule) -> FileInfo:
+    kind, hidden = KINDS.get(stat.S_IFMT(status.st_mode), "other"), rule is Rule.HIDDEN
     return FileInfo(
-        path=_shown(parts),
+        path=shown(parts),
         kind=kind,
         size=status.st_size if kind == "file" and not hidden else 0,
         # Code can set a time that no datetime holds.
         modified=datetime.fromtimestamp(min(max(status.st_mtime, 0), 2**37), UTC),
-        read_only=level is not Level.OPEN,
+        read_only=rule > Rule.REVIEW,
         hidden=hidden,
     )
 
 
-def _shown(parts: Parts) -> str:
-    return os.fsencode("/".join(parts) or ".").decode(errors="replace")
+def _held_info(parts: Parts, version: Version) -> FileInfo:
+    return FileInfo(
+        path=shown(parts),
+        kind=cast(FileKind, version.kind),
+        size=version.size,
+        modified=datetime.fromtimestamp(version.mtime_ns / 1e9, UTC),
+        read_only=False,
+        hidden=False,
+        held=True,
+    )
 
 
 def check_root(root: Path, cellblock_home: Path, user_home: Path) -> None:

@@ -1,13 +1,11 @@
 """`cellblock artifact`."""
 
-import os
-from contextlib import aclosing
 from typing import Annotated
 
 from typer import Argument, Option
 
-from cellblock.errors import InvalidRequest
 from cellblock.frontends.cli import streams
+from cellblock.frontends.cli.downloads import Destination, save
 from cellblock.frontends.cli.options import command, given, group, perform
 
 app = group("artifact", "Read long output, and the files that code saved in $ARTIFACTS.")
@@ -54,37 +52,11 @@ def read(
 
 
 @command(app, has_json=False)
-def download(
-    id: Id,
-    file: Annotated[str, Argument(metavar="FILE", help="A new file; - is standard output.")] = "-",
-) -> None:
+def download(id: Id, file: Destination = "-") -> None:
     """Copy a whole artifact, byte for byte."""
-    import asyncio
-
-    from cellblock.frontends.cli.client import Client
     from cellblock.models.artifacts import ArtifactRef
 
-    if file == "-" and os.isatty(streams.STDOUT):
-        raise InvalidRequest("An artifact may hold any bytes. Name a FILE, or pipe the output.")
-    source, client = ArtifactRef.of(id=id), Client(given.settings())
-
-    async def copy(descriptor: int) -> None:
-        async with aclosing(client.transport.download(source)) as blocks:
-            async for block in blocks:
-                await asyncio.to_thread(streams.write, descriptor, block)
-
-    if file == "-":
-        return client.drive(client.cancellable(copy(streams.STDOUT)))
-    try:
-        # Only a new file: a name in the workspace may be a symlink that sandboxed code made.
-        descriptor = os.open(file, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666)
-    except OSError as error:
-        raise InvalidRequest(f"Cannot create {file}: {error.strerror}.") from None
-    try:
-        return client.drive(client.cancellable(copy(descriptor)))
-    except BaseException:
-        os.unlink(file)
-        raise
+    save(ArtifactRef.of(id=id), file)
 
 
 @command(app)

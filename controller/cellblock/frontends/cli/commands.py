@@ -8,7 +8,7 @@ import typer
 from typer import Argument, Context, Option
 
 from cellblock.errors import InvalidRequest
-from cellblock.frontends.cli import artifacts, gateways, notebooks, sessions, streams
+from cellblock.frontends.cli import artifacts, files, gateways, notebooks, sessions, streams
 from cellblock.frontends.cli.options import (
     Cwd,
     Env,
@@ -26,7 +26,7 @@ from cellblock.frontends.cli.options import (
 from cellblock.frontends.cli.streams import Exit
 
 app = group("cellblock", "Run Python in a locked-down container, with state kept between calls.")
-for part in notebooks.app, sessions.app, artifacts.app, gateways.app, gateways.image:
+for part in files.app, notebooks.app, sessions.app, artifacts.app, gateways.app, gateways.image:
     app.add_typer(part)
 
 

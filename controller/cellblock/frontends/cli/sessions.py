@@ -53,9 +53,14 @@ def checkpoint(session: SessionName, name: Name, cwd: Cwd = None) -> None:
 
 
 @command(app)
-def restore(session: SessionName, name: Name, cwd: Cwd = None) -> None:
+def restore(
+    session: SessionName,
+    name: Name,
+    cwd: Cwd = None,
+    files: Annotated[bool, Option("--files", help="Undo the changes to files since, too.")] = False,
+) -> None:
     """Return a session to checkpoint NAME."""
-    perform("RESTORE", session=_existing(session), name=name, cwd=cwd)
+    perform("RESTORE", session=_existing(session), name=name, cwd=cwd, files=files)
 
 
 @command(app, "delete-checkpoint")

@@ -72,6 +72,12 @@ class Files(Blocking[AsyncFiles]):
     put = blocking(AsyncFiles.put)
     get = blocking(AsyncFiles.get)
     download = blocking(AsyncFiles.download)
+    history = blocking(AsyncFiles.history)
+    diff = blocking(AsyncFiles.diff)
+    held = blocking(AsyncFiles.held)
+    undo = blocking(AsyncFiles.undo)
+    apply = blocking(AsyncFiles.apply)
+    discard = blocking(AsyncFiles.discard)
     list = blocking(AsyncFiles.list)
 
 

@@ -11,7 +11,7 @@ from cellblock.frontends.sdk.arguments import AnyPath, Cells, as_text
 from cellblock.models import operations as ops
 from cellblock.models.calls import BashRequest, ExecuteRequest, Progress, Result
 from cellblock.models.notebooks import NotebookExported, SessionExport
-from cellblock.models.sessions import CheckpointRequest, SessionRef
+from cellblock.models.sessions import CheckpointRequest, RestoreRequest, SessionRef
 
 
 class AsyncSessionMethods:
@@ -68,9 +68,14 @@ class AsyncSessionMethods:
         """
         await self.transport.perform(ops.CHECKPOINT, self._naming(name))
 
-    async def restore(self, name: str) -> None:
-        """Put the variables back as they were at a checkpoint, which stays. Raises `NotFound`."""
-        await self.transport.perform(ops.RESTORE, self._naming(name))
+    async def restore(self, name: str, *, files: bool = False) -> None:
+        """Put the variables back as they were at a checkpoint, which stays. Raises `NotFound`.
+
+        With `files`, also undo what any session has changed in the workspace since. That raises
+        `Conflict`, and restores nothing, if the host has changed one of those files too.
+        """
+        request = RestoreRequest.of(files=files, **vars(self._naming(name)))
+        await self.transport.perform(ops.RESTORE, request)
 
     async def delete_checkpoint(self, name: str) -> None:
         """Free a checkpoint's name and memory. Raises `NotFound`."""

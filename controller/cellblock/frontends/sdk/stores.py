@@ -1,8 +1,9 @@
 """A sandbox's `artifacts`, `files` and `notebooks`."""
 
 import io
+import os
 import secrets
-from collections.abc import AsyncGenerator, AsyncIterator
+from collections.abc import AsyncGenerator, AsyncIterator, Iterable
 from contextlib import aclosing, suppress
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -13,7 +14,20 @@ from cellblock.frontends.sdk.arguments import AnyPath, as_text
 from cellblock.models import operations as ops
 from cellblock.models.artifacts import Artifact, ArtifactPage, ArtifactRead, ArtifactRef
 from cellblock.models.base import Nothing
-from cellblock.models.files import FileInfo, FileRef
+from cellblock.models.files import (
+    MAX_DIFF_BYTES,
+    ApplyRequest,
+    Changed,
+    Diff,
+    DiffRequest,
+    FileInfo,
+    FileRef,
+    FileSource,
+    HeldPaths,
+    HistoryEntry,
+    HistoryRequest,
+    UndoRequest,
+)
 from cellblock.models.notebooks import (
     Action,
     CellType,
@@ -68,12 +82,20 @@ class AsyncArtifacts:
 
 
 class AsyncFiles:
-    """Paths are relative to the workspace."""
+    """The workspace's files as code sees them, and what has been changed in them.
+
+    Paths are relative to the workspace. Nothing here needs a kernel or Docker.
+    """
 
     def __init__(self, transport: Transport) -> None:
         self._transport = transport
 
     async def put(self, path: AnyPath, content: bytes | str | BinaryIO) -> FileInfo:
+        """Write a file, and make the folders above it.
+
+        The old version goes into the history. Where `review` covers the path, the change is held,
+        and the answer says so. Raises `Refused` for a path that is hidden or read-only.
+        """
         try:
             data = content.encode() if isinstance(content, str) else content
         except UnicodeEncodeError as error:
@@ -96,16 +118,75 @@ class AsyncFiles:
         size = len(data) if isinstance(data, bytes) else 0
         return await self._transport.upload(FileRef.of(path=as_text(path)), blocks(), size)
 
-    async def get(self, path: AnyPath) -> bytes:
-        return b"".join(
-            [block async for block in self._transport.download(FileRef.of(path=as_text(path)))]
-        )
+    async def get(self, path: AnyPath, *, entry: int | None = None) -> bytes:
+        """A file's bytes, or with `entry` the version that this entry of the history saved.
 
-    async def download(self, path: AnyPath, to: AnyPath) -> Path:
-        return await _save(self._transport.download(FileRef.of(path=as_text(path))), Path(to))
+        A hidden file reads as empty. Raises `NotFound`.
+        """
+        source = FileSource.of(path=as_text(path), entry=entry)
+        return b"".join([block async for block in self._transport.download(source)])
+
+    async def download(self, path: AnyPath, to: AnyPath, *, entry: int | None = None) -> Path:
+        """As `get`, but streamed into the file `to`."""
+        source = FileSource.of(path=as_text(path), entry=entry)
+        return await _save(self._transport.download(source), Path(to))
+
+    async def history(self, limit: int = 20, *, before: int | None = None) -> list[HistoryEntry]:
+        """The calls, uploads, edits, applies and undos that changed files, newest first."""
+        request = HistoryRequest.of(limit=limit, before=before)
+        return (await self._transport.perform(ops.FILE_HISTORY, request)).entries
+
+    async def diff(
+        self, path: AnyPath | None = None, *, since: int | None = None, held: bool = False
+    ) -> str:
+        """A unified diff of the newest entry, of all entries after `since`, or of what is `held`.
+
+        `path` narrows it to a file or a folder. Raises `NotFound` if `since` is no longer kept.
+        """
+        return (await self._diff(path=as_text(path), since=since, held=held)).text
+
+    async def held(self) -> Diff:
+        """The `changes` that wait to be applied, with their diff's `text` and its `revision`."""
+        return await self._diff(held=True)
+
+    async def undo(
+        self,
+        paths: AnyPath | Iterable[AnyPath] | None = None,
+        *,
+        to: int | None = None,
+        skip_changed: bool = False,
+    ) -> Changed:
+        """Put back what the newest entry that still stands changed, or all entries after `to`.
+
+        `paths` narrows it to these files or folders. If the host has changed one of the files
+        since, this raises `Conflict` and changes nothing, unless `skip_changed` is true. Raises
+        `NotFound` if there is nothing to undo.
+        """
+        request = UndoRequest.of(paths=_listed(paths), to=to, skip_changed=skip_changed)
+        return await self._transport.perform(ops.UNDO_FILES, request)
+
+    async def apply(
+        self, paths: AnyPath | Iterable[AnyPath] | None = None, *, if_revision: int | None = None
+    ) -> Changed:
+        """Write held changes to the host: those to `paths`, or all of them.
+
+        Raises `Conflict`, and writes nothing, if the host has changed one of those files meanwhile,
+        or if one of the changes is newer than `if_revision`, which `held` gives.
+        """
+        request = ApplyRequest.of(paths=_listed(paths), if_revision=if_revision)
+        return await self._transport.perform(ops.APPLY_FILES, request)
+
+    async def discard(self, paths: AnyPath | Iterable[AnyPath] | None = None) -> Changed:
+        """Drop held changes for good: those to `paths`, or all. Code sees the host's again."""
+        return await self._transport.perform(ops.DISCARD_FILES, HeldPaths.of(paths=_listed(paths)))
 
     async def list(self, path: AnyPath = ".") -> list[FileInfo]:
+        """The first 2,000 entries of a folder, by name."""
         return (await self._transport.perform(ops.LIST_FILES, FileRef.of(path=as_text(path)))).files
+
+    async def _diff(self, **fields: Any) -> Diff:
+        request = DiffRequest.of(max_output_bytes=MAX_DIFF_BYTES, **fields)
+        return await self._transport.perform(ops.DIFF_FILES, request)
 
 
 class AsyncNotebooks:
@@ -183,6 +264,12 @@ class AsyncNotebooks:
         result too. Raises `InvalidRequest` for a notebook in another language.
         """
         return await self._transport.perform(ops.RUN_NOTEBOOK, NotebookRun.of(**_fields(locals())))
+
+
+def _listed(paths: AnyPath | Iterable[AnyPath] | None) -> object:
+    if isinstance(paths, str | os.PathLike):
+        return [as_text(paths)]
+    return [as_text(path) for path in paths] if isinstance(paths, Iterable) else paths
 
 
 def _fields(arguments: dict[str, Any]) -> dict[str, Any]:

@@ -46,9 +46,11 @@ def descriptions(sandbox: Description, *, has_own: bool) -> dict[str, str]:
         "outputs. A whole run starts afresh; one cell or a range goes on with its variables.",
         "artifact_read": "Read an artifact://... by lines, search it, or see it if it is an image. "
         "Use this when output was cut, and do not run the code again.",
+        "files": "See the `history` of calls that changed the user's files, the `diff` of the "
+        "newest, or `undo` it. `since` and `to` are ids from the history.",
         "session": "`list` sessions, `interrupt` a running call, or `close` a session. Before a "
-        "risky step, `checkpoint` the variables under `name`, and `restore` them later; files "
-        "are not rolled back. `fork` copies them into a new session, `name`. `export` saves "
+        "risky step, `checkpoint` the variables under `name`, and `restore` them later, with "
+        "`files` too if you ask. `fork` copies them into a new session, `name`. `export` saves "
         "what ran as a notebook."
         + (" Without `session`, this acts on your own." if has_own else ""),
     }
@@ -70,7 +72,14 @@ def _surroundings(sandbox: Description) -> str:
     if sandbox.read_only:
         facts.append(f"Read-only: {_listed(sandbox.read_only)}.")
     if sandbox.hidden:
-        facts.append(f"These read as empty: {_listed(sandbox.hidden)}.")
+        facts.append(f"Secrets read as empty: {_listed(sandbox.hidden)}.")
+    if reason := sandbox.hidden_because.get(".git"):
+        facts.append(
+            f"Git will not work: .git is hidden, since {json.dumps(reason[:MAX_LIST_CHARS])}. "
+            "The user can lift that with !.git in the hide setting."
+        )
+    held = "All changes" if sandbox.review == ["."] else "Changes to CI, editor and agent settings"
+    facts.append(f"{held} are held for the user's review.")
     if sandbox.allow_hosts:
         facts.append(f"The network reaches only {_listed(sandbox.allow_hosts)}.")
     else:

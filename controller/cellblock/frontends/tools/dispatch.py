@@ -82,6 +82,7 @@ class AsyncTools:
         ours: dict[str, Any] = {
             "max_media_bytes": MAX_MEDIA_BYTES,
             "max_output_bytes": self._max_output_bytes,
+            "refuse_review": True,
             "keep": True,
         }
         # A notebook that is run without a session gets its own, which `keep` asks for.

@@ -15,7 +15,17 @@ Operation = ops.Operation[Any, Any]
 # The arguments that are not called what their request calls them.
 FIELDS = {"notebook_path": "path"}
 # A model guesses these from their names, or has read of them in the `python` tool's description.
-UNDESCRIBED = ("cwd", "notebook_path", "content", "id", "limit", "reset", "from_index", "to_index")
+UNDESCRIBED = (
+    "files",
+    "cwd",
+    "notebook_path",
+    "content",
+    "id",
+    "limit",
+    "reset",
+    "from_index",
+    "to_index",
+)
 
 
 @dataclass(frozen=True)
@@ -87,6 +97,12 @@ _SESSION_ACTIONS: dict[str, Operation] = {
     "export": ops.EXPORT_SESSION,
     "close": ops.CLOSE_SESSION,
 }
+# There is no apply or discard here, and there must never be: review is the owner's.
+_FILES_ACTIONS: dict[str, Operation] = {
+    "history": ops.FILE_HISTORY,
+    "diff": ops.DIFF_FILES,
+    "undo": ops.UNDO_FILES,
+}
 TOOLS = {
     tool.name: tool
     for tool in (
@@ -127,7 +143,13 @@ TOOLS = {
             ("offset", "limit", "column", "search"),
             is_read_only=True,
         ),
-        Tool("session", _SESSION_ACTIONS, ("action",), ("session", "name", "notebook_path", "cwd")),
+        Tool("files", _FILES_ACTIONS, ("action",), ("since", "path", "to", "skip_changed")),
+        Tool(
+            "session",
+            _SESSION_ACTIONS,
+            ("action",),
+            ("session", "name", "files", "notebook_path", "cwd"),
+        ),
     )
 }
 
