@@ -50,7 +50,7 @@ from cellblock.models.notebooks import (
 from cellblock.models.notices import Notice, WithNotices
 from cellblock.models.operations import Answer, Asked, Operation
 from cellblock.models.sessions import CheckpointRequest, RestoreRequest, SessionList, SessionRef
-from cellblock.output.feed import Feed
+from cellblock.output.events import EventBuffer
 from cellblock.runs.call import Call
 from cellblock.runs.service import Destination, Runs
 from cellblock.sanitiser import sanitise
@@ -67,7 +67,7 @@ if TYPE_CHECKING:
 
 Saved = TypeVar("Saved", NotebookView, NotebookEdited, NotebookRan, NotebookExported)
 Handler = Callable[["Controller", Asked], Awaitable[Answer]]
-StreamingHandler = Callable[["Controller", Asked, Feed | None], Awaitable[Answer]]
+StreamingHandler = Callable[["Controller", Asked, EventBuffer | None], Awaitable[Answer]]
 
 # The method for each operation, by its name. The decorators let mypy check that the two fit.
 _HANDLERS: dict[str, Callable[..., Awaitable[Any]]] = {}
@@ -111,14 +111,14 @@ class Controller:
             ) from None
 
     async def perform(
-        self, operation: Operation[Asked, Answer], request: Asked, feed: Feed | None = None
+        self, operation: Operation[Asked, Answer], request: Asked, events: EventBuffer | None = None
     ) -> Answer:
         """Cancelling this stops whatever code is running, and waits until it has stopped."""
         with self._handling(operation.name):
             handler = _HANDLERS[operation.name]
             if not operation.streams:
                 return cast(Answer, await handler(self, request))
-            ran: Result | NotebookRan = await handler(self, request, feed)
+            ran: Result | NotebookRan = await handler(self, request, events)
             self._on_result(ran.status)
             if ran.artifacts and self.store.needs_pruning:
                 await asyncio.to_thread(self.store.prune, [each.id for each in ran.artifacts])
@@ -128,15 +128,15 @@ class Controller:
         self, operation: Operation[Asked, Answer], request: Asked
     ) -> AsyncGenerator[Progress | Answer, None]:
         """Progress, and last the response. Closing the generator is a cancellation."""
-        feed = Feed()
-        task = asyncio.create_task(self.perform(operation, request, feed))
-        task.add_done_callback(lambda _: feed.close())
+        events = EventBuffer()
+        task = asyncio.create_task(self.perform(operation, request, events))
+        task.add_done_callback(lambda _: events.close())
         try:
-            while event := await feed.get():
+            while event := await events.get():
                 yield event
             yield task.result()
         finally:
-            feed.close()
+            events.close()
             if task.cancel():
                 await to_the_end(asyncio.wait([task]))
             if not task.cancelled():
@@ -237,8 +237,10 @@ class Controller:
                 lowered[name] = asked
         return self.settings.model_copy(update=lowered) if lowered else self.settings
 
-    async def _call(self, request: ExecuteRequest | BashRequest, feed: Feed | None) -> Result:
-        call = Call(request, self._settings_for(request), self.store, feed)
+    async def _call(
+        self, request: ExecuteRequest | BashRequest, events: EventBuffer | None
+    ) -> Result:
+        call = Call(request, self._settings_for(request), self.store, events)
         return await self.runs.run(call, self._destination(request))
 
     def _destination(self, request: ExecuteRequest | BashRequest) -> Destination:
@@ -246,19 +248,19 @@ class Controller:
         return Destination(request.session, cwd, request.env, request.reset, request.keep)
 
     @streams(ops.EXECUTE)
-    async def _execute(self, request: ExecuteRequest, feed: Feed | None) -> Result:
+    async def _execute(self, request: ExecuteRequest, events: EventBuffer | None) -> Result:
         self._require_tool("Python", "bash-only")
-        return await self._call(request, feed)
+        return await self._call(request, events)
 
     @streams(ops.BASH)
-    async def _bash(self, request: BashRequest, feed: Feed | None) -> Result:
+    async def _bash(self, request: BashRequest, events: EventBuffer | None) -> Result:
         try:
             if self.settings.tool_mode == "ipy-only":
                 await self.backend.preflight()  # Without Python, bash is offered after all.
             self._require_tool("bash", "ipy-only")
-            return await self._call(request, feed)
+            return await self._call(request, events)
         except PythonUnusable as problem:
-            call = Call(request, self._settings_for(request), self.store, feed)
+            call = Call(request, self._settings_for(request), self.store, events)
             return await self.runs.run_on_host(call, self._destination(request), str(problem))
 
     @handles(ops.LIST_SESSIONS)
@@ -359,12 +361,12 @@ class Controller:
         return await self._saying_if_held(await asyncio.to_thread(self._editor.edit, request))
 
     @streams(ops.RUN_NOTEBOOK)
-    async def _run_notebook(self, request: NotebookRun, feed: Feed | None) -> NotebookRan:
+    async def _run_notebook(self, request: NotebookRun, events: EventBuffer | None) -> NotebookRan:
         from cellblock.notebook.runner import Runner
 
         self._require_tool("Python", "bash-only")
         runner = await asyncio.to_thread(
-            Runner, request, self._editor.store, self.store, self.settings, feed
+            Runner, request, self._editor.store, self.store, self.settings, events
         )
         destination = runner.destination(self.workspace)
         self.audit.require(

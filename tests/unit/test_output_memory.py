@@ -9,7 +9,7 @@ from cellblock.artifacts.store import Store
 from cellblock.kernel.execution import Cleared, Shown
 from cellblock.models.calls import Display, Image
 from cellblock.notebook.outputs import Recorder
-from cellblock.output.feed import HELD_BYTES, Feed
+from cellblock.output.events import HELD_BYTES, EventBuffer
 from cellblock.settings import Settings
 
 pytestmark = pytest.mark.anyio
@@ -25,11 +25,11 @@ class Bundle(dict):
     ids=["image", "json"],
 )
 async def test_a_large_display_that_nobody_reads_holds_the_writer_back(part):
-    feed, display = Feed(), Display(cell=0, **part)
-    writer = asyncio.create_task(feed.put(display))
+    events, display = EventBuffer(), Display(cell=0, **part)
+    writer = asyncio.create_task(events.put(display))
     await asyncio.sleep(0)
     assert not writer.done()
-    assert await feed.get() is display
+    assert await events.get() is display
     await writer
 
 

@@ -16,7 +16,7 @@ from cellblock.notebook.outputs import Recorder
 from cellblock.notebook.plan import Plan
 from cellblock.notebook.store import NotebookStore
 from cellblock.notebook.view import Room, encodable, outputs_view
-from cellblock.output.feed import Feed
+from cellblock.output.events import EventBuffer
 from cellblock.runs.outcome import MAX_ARTIFACTS_LISTED
 from cellblock.runs.run import Circumstances, Run
 from cellblock.runs.service import Destination
@@ -43,10 +43,10 @@ class Runner(Run[NotebookRan]):
         notebooks: NotebookStore,
         store: Store,
         settings: Settings,
-        feed: Feed | None,
+        events: EventBuffer | None,
     ) -> None:
         self._plan = Plan(notebooks.load(request), request)
-        super().__init__(self._plan.code, request.timeout, settings, feed)
+        super().__init__(self._plan.code, request.timeout, settings, events)
         self._request, self._notebooks = request, notebooks
         self._target = FileRef(path=request.output or request.path, cwd=request.cwd)
         self._recorder = Recorder(store, settings)

@@ -9,8 +9,8 @@ from cellblock.artifacts.store import Store
 from cellblock.kernel.execution import Cleared, Output, Printed, Raised, Shown, Trouble
 from cellblock.models.calls import Chunk, Truncation
 from cellblock.models.notices import Notice
+from cellblock.output.events import EventBuffer
 from cellblock.output.excerpt import Excerpt, bounded
-from cellblock.output.feed import Feed
 from cellblock.output.media import Media, Origin
 from cellblock.output.mime import display_text, is_only_a_name
 from cellblock.output.spool import Mark, Spool
@@ -41,10 +41,10 @@ class Sink:
     Then either `finish` or `discard` must be called, since it may hold drafts in the store.
     """
 
-    def __init__(self, store: Store, settings: Settings, feed: Feed | None = None) -> None:
+    def __init__(self, store: Store, settings: Settings, events: EventBuffer | None = None) -> None:
         self.notices: list[Notice] = []
         self._limit, self._artifact_limit = settings.max_output_bytes, settings.max_artifact_bytes
-        self._feed = feed
+        self._events = events
         self._spool = Spool(store, self._limit, self._artifact_limit)
         self._media = Media(store, settings.max_media_bytes, self._artifact_limit)
         self._streams = {name: (Sanitiser(), Excerpt(self._limit)) for name in STREAMS}
@@ -124,7 +124,7 @@ class Sink:
         if data:
             self._spool.write(data)
             self._streams[stream][1].write(data)
-            if self._feed:
+            if self._events:
                 await self._emit(stream, data.decode())
 
     async def _flush_lines(self) -> None:
@@ -146,8 +146,8 @@ class Sink:
                 continue
             if place.json_output is not None and (not lines[0] or is_only_a_name(lines[0])):
                 lines[0] = to_json(place.json_output).decode()
-            if self._feed:
-                await self._feed.put(place)
+            if self._events:
+                await self._events.put(place)
         text = sanitise("\n".join(filter(None, lines)))
         if is_update and self._update(shown.display_id, text):
             await self._emit("display", _as_block(text))
@@ -206,8 +206,8 @@ class Sink:
     async def _emit(
         self, stream: Literal["stdout", "stderr", "display", "error"], text: str
     ) -> None:
-        if self._feed and text:
-            await self._feed.put(Chunk(cell=len(self._cells) - 1, stream=stream, text=text))
+        if self._events and text:
+            await self._events.put(Chunk(cell=len(self._cells) - 1, stream=stream, text=text))
 
     def _cut_notice(self, cut: Truncation) -> Notice:
         tail_lines = cut.output_lines - cut.head_lines

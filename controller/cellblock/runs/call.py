@@ -4,7 +4,7 @@ from cellblock.artifacts.store import Store
 from cellblock.kernel.execution import Execution, Output
 from cellblock.models.calls import BashRequest, CellResult, ExecuteRequest, Result
 from cellblock.models.notices import Notice
-from cellblock.output.feed import Feed
+from cellblock.output.events import EventBuffer
 from cellblock.output.sink import Sink
 from cellblock.runs.outcome import MAX_ARTIFACTS_LISTED
 from cellblock.runs.run import Circumstances, Run
@@ -25,18 +25,18 @@ class Call(Run[Result]):
         request: ExecuteRequest | BashRequest,
         settings: Settings,
         store: Store,
-        feed: Feed | None,
+        events: EventBuffer | None,
     ) -> None:
         if isinstance(request, BashRequest):
             self.is_bash = True
-            super().__init__({0: request.command}, request.timeout, settings, feed)
+            super().__init__({0: request.command}, request.timeout, settings, events)
         else:
             code = {index: cell.code for index, cell in enumerate(request.cells)}
-            super().__init__(code, request.timeout, settings, feed)
+            super().__init__(code, request.timeout, settings, events)
             for cell, asked in zip(self.cells, request.cells, strict=True):
                 if asked.title:
                     cell.title = sanitise(asked.title)
-        self._sink = Sink(store, settings, feed)
+        self._sink = Sink(store, settings, events)
 
     def begin_cell(self, cell: CellResult) -> None:
         heading = None
@@ -67,7 +67,7 @@ class Call(Run[Result]):
         if self.failed and len(self.cells) > 1:
             notices.append(self._failed_cell_notice(self.failed, circumstances))
         notices += [*circumstances.notices, *self._sink.notices]
-        if self.feed and self.feed.has_dropped:
+        if self.events and self.events.has_dropped:
             notices.append(STREAM_DROPPED)
         for file in circumstances.files[:MAX_FILES_NAMED]:
             text = f"Saved {file.name[:200]} as artifact://{file.id}"

@@ -12,7 +12,7 @@ from cellblock.kernel.execution import Execution, Output
 from cellblock.models.artifacts import Artifact
 from cellblock.models.calls import CellError, CellResult, CellState, State, Status
 from cellblock.models.notices import Notice
-from cellblock.output.feed import Feed
+from cellblock.output.events import EventBuffer
 from cellblock.runs import outcome
 from cellblock.settings import Settings
 
@@ -63,9 +63,13 @@ class Run(ABC, Generic[ResultT]):
     is_bash = False  # The one cell is a shell command.
 
     def __init__(
-        self, code: dict[int, str], timeout: float | None, settings: Settings, feed: Feed | None
+        self,
+        code: dict[int, str],
+        timeout: float | None,
+        settings: Settings,
+        events: EventBuffer | None,
     ) -> None:
-        self.code, self.settings, self.feed = code, settings, feed
+        self.code, self.settings, self.events = code, settings, events
         self.seconds = settings.timeout_for(timeout)
         self.stop = Stop()
         self.status: Status = "ok"
@@ -106,8 +110,8 @@ class Run(ABC, Generic[ResultT]):
             with ExitStack() as limits:
                 if not self.is_notebook:
                     limits.enter_context(self.stop.after(self.seconds))
-                if self.feed:
-                    limits.enter_context(self.stop.watched(self.feed.relax))
+                if self.events:
+                    limits.enter_context(self.stop.watched(self.events.relax))
                 for cell in self.cells:
                     if self.status == "ok" and self.stop.reason:
                         self.status = outcome.stopped_status(self.stop)
@@ -172,8 +176,8 @@ class Run(ABC, Generic[ResultT]):
             is_first = False
 
     async def _announce(self, cell: CellResult) -> None:
-        if self.feed:
+        if self.events:
             event = CellState(
                 cell=cell.index, title=cell.title, status=cell.status, duration=cell.duration
             )
-            await self.feed.put(event)
+            await self.events.put(event)

@@ -12,7 +12,7 @@ HELD_BYTES = 1 << 20
 HELD_BYTES_WHILE_STOPPING = 24 << 20
 
 
-class Feed:
+class EventBuffer:
     """A queue for one writer and one reader. The writer waits once `HELD_BYTES` are unread.
 
     After `relax` the writer never waits. If the reader then falls far behind, the remaining events
