@@ -23,6 +23,7 @@ UNDESCRIBED = (
     "id",
     "limit",
     "reset",
+    "cell_id",
     "from_index",
     "to_index",
 )
@@ -127,6 +128,7 @@ TOOLS = {
             ("notebook_path",),
             (
                 "cell_index",
+                "cell_id",
                 "from_index",
                 "to_index",
                 "parameters",
