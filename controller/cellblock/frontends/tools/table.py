@@ -23,7 +23,6 @@ UNDESCRIBED = (
     "id",
     "limit",
     "reset",
-    "cell_id",
     "from_index",
     "to_index",
 )
