@@ -146,10 +146,10 @@ def _as_json(value: object) -> Any:
 
 
 def _displays_json(kind: str, content: dict[str, Any]) -> bool:
-    is_display = kind in ("display_data", "update_display_data", "execute_result")
-    return is_display and not all(
-        isinstance(form, str | bytes) for form in content["data"].values()
-    )
+    forms = content.get("data")
+    if kind not in ("display_data", "update_display_data", "execute_result"):
+        return False
+    return isinstance(forms, dict) and not all(isinstance(f, str | bytes) for f in forms.values())
 
 
 def _set_aside(content: dict[str, Any], packed: bytes) -> bytes:
