@@ -27,6 +27,7 @@ SANDBOX = {
     "kernel_gateway.gatewayapp:KernelGatewayApp": "init_http_server init_signal init_webapp",
     "tornado.websocket:WebSocketProtocol13": "stream",
     # kernel/
+    "_signal": "getsignal signal valid_signals",
     "asyncio:SelectorEventLoop": (
         "_close_self_pipe _make_self_pipe _csock _ssock _default_executor _signal_handlers"
     ),
@@ -68,7 +69,7 @@ SANDBOX = {
     "matplotlib.font_manager:FontProperties": "_from_any",
 }
 
-# pyproject.toml bounds each of these libraries at the release that was tested.
+# pyproject.toml holds those that the controller imports to the minor release that was tested.
 HOST = {
     "docker.types.daemon:CancellableStream": "_response",
     "httpx._main": "",

@@ -4,9 +4,11 @@ import asyncio
 import os
 import threading
 import traceback
+
+# `signal` wraps these to turn each answer into an enum, which makes every display a tenth slower.
+from _signal import getsignal, signal, valid_signals  # type: ignore[import-not-found]
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from signal import getsignal, signal, valid_signals
 from types import FrameType
 
 Handler = Callable[[int, FrameType | None], object]
