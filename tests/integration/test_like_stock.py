@@ -136,7 +136,8 @@ def differences(box, name, session=None):
 def compared(image, tmp_path_factory):
     """A gateway whose very first kernel is the session `first`, and stock outputs of `CELLS`."""
     place = {name: tmp_path_factory.mktemp(name) for name in ("workspace", "home")}
-    with Sandbox(**place, max_sessions=8) as box:
+    preload = ["numpy", "pandas", "matplotlib.pyplot", "joblib", "plotly.io", "seaborn", "sympy"]
+    with Sandbox(**place, preload=preload, max_sessions=8) as box:
         box.session("first").bash("true")
         put(box, "cells.ipynb", CELLS)
         run_in_stock(box, ["cells.ipynb"])

@@ -86,7 +86,8 @@ class Kernel(IPythonKernel):
             "user_expressions": {} if failed else shell.user_expressions(user_expressions),
             "payload": shell.payload_manager.read_payload(),
         }
-        shell.payload_manager.clear_payload()
+        if reply["payload"]:
+            shell.payload_manager.clear_payload()
         if failed:
             reply |= {"ename": type(error).__name__, "evalue": _message(error), "traceback": []}
         return reply

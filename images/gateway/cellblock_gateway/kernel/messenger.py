@@ -16,6 +16,7 @@ from jupyter_client.session import Session
 from cellblock_gateway.channel import MAX_PACKET, Channel, header, start_mark
 from cellblock_gateway.kernel.signals import Signals
 
+JSON_TYPES = ("json", "/x-xcsh-status")
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
 
@@ -91,7 +92,7 @@ class Messenger(Session):
             return message
 
         parts = [_dump(message[key]) for key in ("header", "parent_header", "metadata")]
-        parts.append(_dump_exactly(content) if _displays_json(kind, content) else _dump(content))
+        parts.append(_dump_exactly(content) if _displays_json(content) else _dump(content))
         if len(parts[3]) > MAX_PACKET - (16 << 20):
             parts[3] = _set_aside(content, parts[3])
         is_idle = kind == "status" and content.get("execution_state") == "idle"
@@ -145,11 +146,10 @@ def _as_json(value: object) -> Any:
         return orjson.loads(orjson.dumps(value, json_default))
 
 
-def _displays_json(kind: str, content: dict[str, Any]) -> bool:
+def _displays_json(content: dict[str, Any]) -> bool:
+    """Whether it has a cell's own JSON, which a status event is too."""
     forms = content.get("data")
-    if kind not in ("display_data", "update_display_data", "execute_result"):
-        return False
-    return isinstance(forms, dict) and not all(isinstance(f, str | bytes) for f in forms.values())
+    return isinstance(forms, dict) and any(str(mime).endswith(JSON_TYPES) for mime in forms)
 
 
 def _set_aside(content: dict[str, Any], packed: bytes) -> bytes:
