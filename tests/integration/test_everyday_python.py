@@ -127,7 +127,7 @@ def test_a_signal_handler_that_raises_never_cuts_a_display_in_two(box):
     box.run(RINGING).raise_for_status()
     result = box.run("""
 def show():  # In CPython 3.13 a `try` does not cover the jump back of a loop written inside it.
-    while armed: display({"application/x-large": "x" * 300_000}, raw=True)
+    while armed: display({"text/plain": ""}, metadata={"large": "x" * 300_000}, raw=True)
 rings = 0
 while rings < 300:
     try:
