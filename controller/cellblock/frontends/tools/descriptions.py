@@ -57,6 +57,8 @@ def descriptions(sandbox: Description, *, has_own: bool) -> dict[str, str]:
     withheld = {"ipy-only": ["bash"], "bash-only": ["python", "notebook_run"]}.get(
         sandbox.tool_mode, []
     ) + (["session"] if sandbox.kernel_mode == "per-call" else [])
+    if sandbox.contained is False:  # What its code changes is in no history.
+        withheld.append("files")
     return {name: text for name, text in texts.items() if name not in withheld}
 
 
