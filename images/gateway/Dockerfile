@@ -37,6 +37,7 @@ RUN python3 -B /opt/cellblock/packages.py PACKAGES \
 
 # fonts.py says why two of matplotlib's files get a line more.
 # /run/cellblock is what keeps code away from the gateway's socket.
+# Code cannot list /private or /outbox, so it cannot find another session's folder there.
 COPY gateway/cellblock_gateway /opt/cellblock/python/cellblock_gateway
 RUN chmod -R a+rX /opt/cellblock \
     && python3 -m compileall -q /opt/cellblock/python \
@@ -46,8 +47,8 @@ RUN chmod -R a+rX /opt/cellblock \
         | tee -a matplotlib/font_manager.py >> matplotlib/_mathtext.py \
     && python3 -m compileall -q matplotlib/font_manager.py matplotlib/_mathtext.py \
     && install -d -m 0700 -o 60999 /run/cellblock \
-    && install -d -m 0777 /run/cellblock/socket /run/cellblock/egress /outbox /packages \
-    && install -d -m 1333 /private \
+    && install -d -m 0777 /run/cellblock/socket /run/cellblock/egress /packages \
+    && install -d -m 1333 /private && install -d -m 1373 -g 60999 /outbox \
     && groupadd --gid 1000 user \
     && useradd --uid 1000 --gid 1000 --home-dir /home/user --shell /bin/bash user \
     && install -d -m 0777 -o user -g user /workspace /home/user

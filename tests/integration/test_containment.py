@@ -79,7 +79,7 @@ os.getpid(), files
         "os.readlink(f'/proc/{pid}/fd/1')",
         "socket.socket(socket.AF_UNIX).connect(f'\\0{pid}')",
         *(f"open(files[{index}], {mode!r})" for index in range(2) for mode in "rw"),
-        *(f"os.listdir({folder!r})" for folder in ("/private", "/dev/shm")),
+        *(f"os.listdir({folder!r})" for folder in ("/private", "/outbox", "/dev/shm")),
         "open('/private/x', 'w')",
         "os.rename('/private/gateway', '/private/mine')",
         "open('/private/forkserver/x', 'w')",

@@ -7,7 +7,10 @@ from importlib import resources
 import pytest
 
 from cellblock import Sandbox
+from cellblock.backends import spec
 from waiting import eventually
+
+needs_the_volume = pytest.mark.skipif(not spec.WORKSPACE_IS_COPIED, reason="a bind has no alias")
 
 
 @pytest.mark.parametrize("folder", ["/tmp", "/home/user", "~"])
@@ -26,6 +29,29 @@ def test_the_home_folder_is_the_same_by_every_route(box):
 def test_the_habitual_folders_are_bounded(box):
     sizes = box.bash("df --output=size -h /tmp ~ $TMPDIR").stdout.split()[1:]
     assert sizes == ["1.0G"] * 3
+
+
+@needs_the_volume
+def test_mnt_data_is_the_workspace(box, shared):
+    name = secrets.token_hex(4)
+    result = box.bash(f"echo hi > /mnt/data/{name}; cat {name}; find /mnt/data -name {name}")
+    assert result.stdout == f"hi\n/mnt/data/{name}\n"
+    assert (shared["workspace"] / name).read_text() == "hi\n"
+
+
+@needs_the_volume
+def test_mnt_data_hides_what_the_workspace_does(open_box, place):
+    (place["workspace"] / ".env").write_text("KEY=secret")
+    result = open_box(preload=[]).bash("ls -d /mnt/data; cat /mnt/data/.env")
+    assert result.stdout == "/mnt/data\n"
+
+
+def test_mounts_may_put_something_else_at_mnt_data(open_box, place, tmp_path):
+    (place["workspace"] / "mine").touch()
+    (tmp_path / "sets").mkdir()
+    (tmp_path / "sets/theirs").touch()
+    box = open_box(preload=[], mounts=[f"{tmp_path}/sets:/mnt/data"])
+    assert box.bash("ls /mnt/data; ls /workspace").stdout == "theirs\nmine\n"
 
 
 def test_the_root_can_be_listed(box):

@@ -30,7 +30,7 @@ def move_in(scratch_id: str) -> None:
     with os.scandir("/") as entries:
         shared = [entry.path for entry in entries if entry.is_dir(follow_symlinks=False)]
     withheld = {path: 0 for path in shared + own if path not in PRIVATE_ROOTS}
-    # The right to list / holds below it too. Their modes keep /private and /dev/shm unlisted.
+    # The right to list / holds below it too. Modes keep /dev/shm and the private roots unlisted.
     linux.landlock(withheld | {"/": ~linux.LANDLOCK_READ_DIR})
 
 
@@ -52,9 +52,3 @@ def remove_tree(top: str) -> None:
                 if not os.path.islink(path):
                     os.chmod(path, 0o700)  # Code may have left it read-only.
     shutil.rmtree(top, ignore_errors=True)
-
-
-def remove_leftovers() -> None:
-    """The outbox is a volume, and so outlives a container that was killed."""
-    for scratch_id in os.listdir("/outbox"):
-        remove(scratch_id)

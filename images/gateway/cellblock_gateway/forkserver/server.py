@@ -206,7 +206,6 @@ def main(link: socket.socket, shared_memory: int) -> None:
     """Serve the gateway. Each child leaves `serve`, and goes on from there as a kernel."""
     modules = os.environ.get("CELLBLOCK_PRELOAD", "").replace(",", " ").split()
     preload.prepare_environment()
-    folders.remove_leftovers()
     janitor = Janitor()
 
     from cellblock_gateway.kernel.process import KernelProcess

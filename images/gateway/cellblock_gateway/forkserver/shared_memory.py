@@ -61,7 +61,8 @@ class SharedMemory:
             file = known.get(name, _File(0, set()))
             owners = file.owners if changed == file.changed else file.owners | ran
             self._files[name] = _File(changed, owners & alive)
-            if not owners & alive:
+            is_tried_already = name in known and not owners
+            if not owners & alive and not is_tried_already:
                 folders.remove_tree(f"{FOLDER}/{name}")
 
     def _last_changes(self) -> dict[str, int]:

@@ -2,6 +2,7 @@
 
 import asyncio
 import itertools
+import os
 import socket
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -9,7 +10,17 @@ from typing import Any
 
 import orjson
 
-from cellblock_gateway.fork_requests import End, ForkCopy, ForkKernel, NewTag, Request, Wait, encode
+from cellblock_gateway.fork_requests import (
+    End,
+    ForkCopy,
+    ForkKernel,
+    NewTag,
+    RemoveFolders,
+    Request,
+    Wait,
+    encode,
+)
+from cellblock_gateway.protocol import OUTBOX
 from cellblock_gateway.server.link import Link
 
 FORK_SECONDS = 30
@@ -36,6 +47,9 @@ class ForkServerClient:
         self._requests = itertools.count()
         self._answers: dict[int, asyncio.Future[Any]] = {}
         self._listener = asyncio.get_event_loop().create_task(self._listen())
+        # The outbox is a volume, and so may hold the folders of a container that was killed.
+        for scratch_id in os.listdir(OUTBOX):
+            self.ask(RemoveFolders(scratch_id))
 
     def ask(self, request: Request) -> asyncio.Future[Any]:
         """Requests are carried out in order, whether or not the answer is awaited."""
