@@ -2,6 +2,7 @@
 
 import fcntl
 import os
+import shutil
 import socket
 import subprocess
 import sys
@@ -65,13 +66,24 @@ def stock_server(kind, folder, *options, tls=False, base="", port=None):
 
 
 def is_locked(path):
-    """Whether some process holds `path` locked: a sign of life that crosses into a container."""
+    """Whether some process holds `path` locked, or a sandbox's copy of it: a sign of life."""
     with suppress(FileNotFoundError), open(path) as file:
         try:
             fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
         except BlockingIOError:
             return True
-    return False
+    if not shutil.which("docker"):
+        return False
+    labels = [
+        "--filter=label=cellblock.gateway",
+        f"--filter=label=cellblock.workspace={path.parent}",
+    ]
+    containers = subprocess.run(["docker", "ps", "-q", *labels], capture_output=True, text=True)
+    probe = ["sh", "-c", 'flock -n -s -E 75 0 <"/workspace/$0"', path.name]
+    return any(
+        subprocess.run(["docker", "exec", each, *probe], capture_output=True).returncode == 75
+        for each in containers.stdout.split()
+    )
 
 
 def hold(path):

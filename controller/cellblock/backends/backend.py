@@ -15,6 +15,7 @@ from cellblock.gateway.api import REQUEST_SECONDS, Api
 from cellblock.gateway.gateway import Gateway, read_about
 from cellblock.settings import Settings
 from cellblock.storage import private_folder
+from cellblock.sync.sync import Sync
 from cellblock.workspace import Workspace
 
 
@@ -59,6 +60,10 @@ class Backend(ABC):
     def volume_folder(self) -> Path | None:
         """For the records of the sandbox's copy of the workspace. None if it has no copy."""
         return None
+
+    @cached_property
+    def sync(self) -> Sync:
+        return Sync(self.workspace, self.settings, self.volume_folder, self._reconnect)
 
     @cached_property
     def guard(self) -> Guard:
@@ -119,6 +124,8 @@ class Backend(ABC):
         if self._connecting and not self._connecting.done():
             self._connecting.cancel()
             await asyncio.wait([self._connecting])
+        if "sync" in vars(self):
+            await self.sync.close()
         if self.gateway:
             await self.gateway.api.close()
 
@@ -128,10 +135,17 @@ class Backend(ABC):
 
     async def _connect(self) -> Gateway:
         self._needs_check = True
+        self.sync.prepare()
         with log.phase("gateway"):
             gateway = await self._find_or_start()
+        with log.phase("workspace"):
+            await self.sync.attach(gateway)
         self._needs_check = False
         return gateway
+
+    async def _reconnect(self) -> None:
+        self.invalidate()
+        await self.acquire()
 
     async def _probe(self, url: str, token: str | None) -> Gateway:
         """The health check. Raises `GatewayError`."""

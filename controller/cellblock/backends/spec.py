@@ -15,7 +15,7 @@ from cellblock.settings import Settings
 from cellblock.workspace import MOUNT_POINT
 
 # While this is False, the host's folder is bind-mounted, with a mount for each protected path.
-WORKSPACE_IS_COPIED = False
+WORKSPACE_IS_COPIED = True
 
 GATEWAY_UID = 60999  # As in the image, where only this user may enter /run/cellblock.
 SOCKET = PurePosixPath("/run/cellblock/socket/gateway.sock")

@@ -56,14 +56,14 @@ class Api:
         self._is_closed = False
         self.is_silent = False  # Whether the latest request to end was one that timed out.
         parts = urlsplit(url)
-        self._socket = (
+        self.socket = (
             self._short(Path(url.removeprefix("unix://"))) if parts.scheme == "unix" else None
         )
-        self._base = "http://localhost" if self._socket else url
+        self._base = "http://localhost" if self.socket else url
         self._tls = ssl.create_default_context() if parts.scheme == "https" else None
         # A bare transport has no proxy variables, cookies or redirects to get in the way.
         self._http = httpx.AsyncHTTPTransport(
-            uds=self._socket, verify=self._tls or ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+            uds=self.socket, verify=self._tls or ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
         )
 
     def is_for(self, url: str, token: str | None) -> bool:
@@ -114,7 +114,7 @@ class Api:
 
     async def connect(self, kernel_id: str, seconds: float) -> Connection:
         client, path = wire.new_id(), f"/api/kernels/{kernel_id}/channels"
-        route: dict[str, Any] = {"unix": True, "path": self._socket} if self._socket else {}
+        route: dict[str, Any] = {"unix": True, "path": self.socket} if self.socket else {}
         try:
             socket = await connect(
                 f"ws{self._base.removeprefix('http')}{path}?session_id={client}",

@@ -91,6 +91,7 @@ class CellReport:
     """What the gateway saw as a cell ended. It is not sent when it has only these defaults."""
 
     outbox_stamp: str = ""  # Changes whenever a file in $ARTIFACTS does.
+    volume_mark: int | None = None  # Changes whenever the workspace does. None if that is unsure.
     rescue_stopped: RescueStopped | None = None  # It happened before this cell began.
 
 

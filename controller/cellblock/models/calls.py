@@ -8,6 +8,7 @@ from pydantic import BeforeValidator, Field, PlainSerializer, ValidationError
 from cellblock.errors import CallFailed, InvalidRequest, explain
 from cellblock.models.artifacts import Artifact, OutputBound
 from cellblock.models.base import Argument, Env, PathText, Request, Response, SessionName, Text
+from cellblock.models.files import Change
 from cellblock.models.notices import WithNotices
 
 MAX_CELLS = 1000
@@ -105,6 +106,9 @@ class Result(WithNotices):
     json_outputs: list[Any] = []
     status_events: list[dict[str, Any]] = []
     artifacts: list[Artifact] = []
+    changes: list[Change] = Field(
+        [], description="To the workspace: the first 200, held ones first."
+    )
     truncation: Truncation | None = None
     cancelled: bool = False
     stdin_requested: bool = False

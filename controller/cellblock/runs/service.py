@@ -90,22 +90,29 @@ class Runs:
         env = session.record.env if to.env is None else to.env
         is_contained = gateway is not None and gateway.can(Capability.CONTAINED)
         self._audit_call(run, name, to.cwd, env, is_contained)
-        await self._pool.prepare(session, to.env, to.reset)
-        session.begin_call(next(iter(run.code.values()), ""))
+        summary = next(iter(run.code.values()), "")
+        async with self._backend.sync.running(name, summary, run.stop.set) as activity:
+            await self._pool.prepare(session, to.env, to.reset)
+            session.begin_call(summary)
 
-        outbox = Outbox(session, self._store, self._settings.max_artifact_bytes)
-        target = SessionTarget(session, run, outbox)
-        with self._backend.guard.open_call():
-            await run.run_cells(target)
-            if target.report:
-                await outbox.collect(target.report.outbox_stamp)
-            found = findings(self._backend, self._audit, name)
+            outbox = Outbox(session, self._store, self._settings.max_artifact_bytes)
+            target = SessionTarget(session, run, outbox)
+            with self._backend.guard.open_call():
+                await run.run_cells(target)
+                if target.report:
+                    activity.mark = target.report.volume_mark
+                    await outbox.collect(target.report.outbox_stamp)
+                found = findings(self._backend, self._audit, name)
 
         circumstances = _circumstances(session, session.record.calls)
         circumstances.notices += [*outbox.notices, *(Notice("other", sanitise(t)) for t in found)]
         circumstances.notices += await refusal_notices(self._backend, self._audit, name)
+        circumstances.notices += activity.notices
         circumstances.files = outbox.files
-        return self._audited(run.result(circumstances), name, to.cwd)
+        result = run.result(circumstances)
+        if isinstance(result, Result):
+            result.changes = activity.changes
+        return self._audited(result, name, to.cwd)
 
     def _audit_call(
         self,

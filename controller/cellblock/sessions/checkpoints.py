@@ -86,6 +86,7 @@ class Checkpoints:
 
     async def _note_state_of_files(self, session: Session, name: str) -> None:
         history, record = self._backend.workspace.history, session.record
+        await self._backend.sync.now()
         newest = await asyncio.to_thread(history.newest_id) if history.database.exists() else 0
         entries = record.checkpoint_entries | {name: newest}
         record.checkpoint_entries = {n: entries[n] for n in record.checkpoints if n in entries}
@@ -94,6 +95,7 @@ class Checkpoints:
         entry = session.record.checkpoint_entries.get(request.name)
         if entry is None:
             raise Conflict("nothing is known of the files at that time")
+        await self._backend.sync.now()
         undo = UndoRequest(to=entry, refuse_review=request.refuse_review)
         changes = Changes(self._backend.workspace)
         return (await to_the_end(asyncio.to_thread(changes.undo, undo))).text

@@ -19,6 +19,8 @@ class SettingKeywords(TypedDict, total=False):
     hide: Sequence[str]
     review: Sequence[str]
     direct: Sequence[str]
+    max_workspace_bytes: int | str
+    max_workspace_entries: int
     max_history_bytes: int | str
     history_days: float
 

@@ -14,5 +14,7 @@ class WorkspaceSettings(Group):
     hide: Annotated[list[str], Listed] = []
     review: Annotated[list[str], Listed] = []
     direct: Annotated[list[str], Listed] = []
+    max_workspace_bytes: Size = Field(20 << 30, ge=1 << 20)
+    max_workspace_entries: int = Field(500_000, ge=100)
     max_history_bytes: Size = Field(5 << 30, ge=1 << 20)
     history_days: PositiveFloat = 30

@@ -19,7 +19,9 @@ GATEWAY_UID = 60999
 GATEWAY_HOME = "/private/gateway"
 
 
-def run_gateway(fork_server: socket.socket, command_server: socket.socket) -> None:
+def run_gateway(
+    fork_server: socket.socket, command_server: socket.socket, keeper: socket.socket
+) -> None:
     # Kernel Gateway imports these two to read a seed notebook and to pick a port. Ours has neither,
     # and starts sooner with a blank in their place.
     blank = sys.modules["nbformat"] = sys.modules["jupyter_server.serverapp"] = ModuleType("blank")
@@ -29,7 +31,7 @@ def run_gateway(fork_server: socket.socket, command_server: socket.socket) -> No
 
     from cellblock_gateway.server.app import main
 
-    main(fork_server, command_server)
+    main(fork_server, command_server, keeper)
 
 
 def run_fork_server(shared_memory: int, link: socket.socket) -> None:
@@ -50,6 +52,12 @@ def hide_shared_memory() -> int:
 
 def run_command_server(link: socket.socket) -> None:
     from cellblock_gateway.commands.server import main
+
+    main(link)
+
+
+def run_keeper(link: socket.socket) -> None:
+    from cellblock_gateway.volume import main
 
     main(link)
 
@@ -83,6 +91,8 @@ def main() -> int:
     gc.disable()  # Until the children have done their imports, which make little garbage.
     to_fork_server, fork_server_end = socket.socketpair()
     to_command_server, command_server_end = socket.socketpair()
+    to_keeper, keeper_end = socket.socketpair()
+    links = to_fork_server, to_command_server, to_keeper
     names = {}
     if split_list(os.environ.get("CELLBLOCK_ALLOW_HOSTS", "")):
         names[start(egress.run_relay, GATEWAY_UID, GATEWAY_UID)] = "relay to the proxy"
@@ -91,7 +101,8 @@ def main() -> int:
     names |= {
         start(run_fork_server, uid, gid, listing, fork_server_end): "fork server",
         start(run_command_server, uid, gid, command_server_end): "command server",
-        start(run_gateway, GATEWAY_UID, GATEWAY_UID, to_fork_server, to_command_server): "gateway",
+        start(run_keeper, uid, gid, keeper_end): "keeper of the volume",
+        start(run_gateway, GATEWAY_UID, GATEWAY_UID, *links): "gateway",
     }
     signal.signal(signal.SIGTERM, lambda *_: os._exit(0))
     pid, status = os.wait()

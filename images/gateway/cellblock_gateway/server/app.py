@@ -19,7 +19,7 @@ from kernel_gateway.auth.identity import GatewayIdentityProvider
 from kernel_gateway.gatewayapp import KernelGatewayApp
 from tornado import httpserver, netutil, web
 
-from cellblock_gateway import protocol
+from cellblock_gateway import protocol, volume
 from cellblock_gateway.server import handlers, mounts
 from cellblock_gateway.server.connection import Connection
 from cellblock_gateway.server.forks import ForkServerClient
@@ -87,7 +87,9 @@ class Gateway(KernelGatewayApp):
         """A signal ends this process, and with it the container. There is nothing to save."""
 
 
-async def serve(fork_server: socket.socket, command_server: socket.socket) -> None:
+async def serve(
+    fork_server: socket.socket, command_server: socket.socket, keeper: socket.socket
+) -> None:
     app = Gateway.instance(
         kernel_manager_class=Kernels,
         kernel_spec_manager_class=KernelSpecs,
@@ -99,6 +101,7 @@ async def serve(fork_server: socket.socket, command_server: socket.socket) -> No
     app.initialize(["--JupyterWebsocketPersonality.list_kernels=True"])
     app.kernel_manager.server = ForkServerClient(fork_server)
     app.kernel_manager.command_server = Link(command_server)
+    volume.link_to(keeper)
     gc.freeze()
     gc.enable()
     print("The gateway is ready.", flush=True)
@@ -115,6 +118,6 @@ async def patrol(kernels: Kernels, idle_exit: float) -> None:
         await kernels.enforce_leases()
 
 
-def main(fork_server: socket.socket, command_server: socket.socket) -> None:
+def main(fork_server: socket.socket, command_server: socket.socket, keeper: socket.socket) -> None:
     with asyncio.Runner(loop_factory=uvloop.new_event_loop) as runner:
-        runner.run(serve(fork_server, command_server))
+        runner.run(serve(fork_server, command_server, keeper))

@@ -6,7 +6,7 @@ from typing import Any
 from jupyter_server.base.handlers import APIHandler
 from tornado import web
 
-from cellblock_gateway import egress
+from cellblock_gateway import egress, volume
 from cellblock_gateway.protocol import OutboxRequest
 from cellblock_gateway.server import outbox
 from cellblock_gateway.server.forks import ForkRefused
@@ -67,7 +67,21 @@ class RefusalsHandler(Handler):
         await self.finish({"hosts": await egress.take_refused_hosts()})
 
 
+class VolumeHandler(Handler):
+    """The connection becomes the keeper's, so that no file passes through this process."""
+
+    @web.authenticated
+    def get(self) -> None:
+        stream = self.detach()
+        try:
+            stream.socket.send(b"HTTP/1.1 101 Switching Protocols\r\n\r\n")
+            volume.hand_over(stream.socket)
+        finally:
+            stream.close()
+
+
 ROUTES: list[Any] = [
+    (r"/api/cellblock/volume", VolumeHandler),
     (r"/api/cellblock/refusals", RefusalsHandler),
     (r"/api/cellblock/kernels/([\w-]+)/outbox", OutboxHandler),
     (r"/api/cellblock/kernels/([\w-]+)/(\w+)", ActionHandler),

@@ -9,7 +9,7 @@ from typing import Protocol
 import orjson
 from traitlets.config import Configurable
 
-from cellblock_gateway import protocol
+from cellblock_gateway import protocol, volume
 from cellblock_gateway.fork_requests import End, ForkCopy, ForkKernel
 from cellblock_gateway.protocol import CellReport, ExecutionOptions, KernelModel, Position
 from cellblock_gateway.server import outbox
@@ -165,7 +165,7 @@ class KernelHandle(Configurable):
         """Returns what the client is to hear just before the cell's `idle`."""
         self._last_seen = time.time()
         self._plan_rescue()
-        report = CellReport(rescue_stopped=self._rescue.take_news())
+        report = CellReport(rescue_stopped=self._rescue.take_news(), volume_mark=volume.mark())
         if self._options.outbox:
             folder = outbox.path_of(self.scratch_id, self._options.outbox)
             report.outbox_stamp = outbox.stamp(folder)

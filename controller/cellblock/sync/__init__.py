@@ -1,0 +1,1 @@
+"""Keeps the host's folder and the sandbox's volume in step. docs/sync.md explains how."""
