@@ -6,7 +6,7 @@ from typer import Argument, Option
 
 from cellblock.frontends.cli import streams
 from cellblock.frontends.cli.downloads import Destination, save
-from cellblock.frontends.cli.options import command, given, group, perform
+from cellblock.frontends.cli.invocation import Invocation, command, group
 
 app = group("artifact", "Read long output, and the files that code saved in $ARTIFACTS.")
 
@@ -14,21 +14,21 @@ Id = Annotated[str, Argument(metavar="ID", help="With or without artifact://.")]
 
 
 @command(app, "list")
-def list_() -> None:
+def list_(cli: Invocation) -> None:
     """List the artifacts."""
-    from cellblock.frontends.cli.client import ask, show
     from cellblock.models.operations import LIST_ARTIFACTS
 
-    listing = ask(LIST_ARTIFACTS)
+    listing = cli.ask(LIST_ARTIFACTS)
     rows = [
         (each.id, each.size, each.lines, f"{each.created.astimezone():%F %H:%M}", each.name)
         for each in listing.artifacts
     ]
-    show(listing, streams.table(("ID", "BYTES", "LINES", "CREATED", "NAME"), *rows))
+    cli.show(listing, streams.table(("ID", "BYTES", "LINES", "CREATED", "NAME"), *rows))
 
 
 @command(app)
 def read(
+    cli: Invocation,
     id: Id,
     offset: Annotated[int, Option(metavar="LINE", help="The first line, from 1.")] = 1,
     limit: Annotated[int, Option(metavar="LINES", help="The most lines to print.")] = 200,
@@ -38,12 +38,11 @@ def read(
     ] = None,
 ) -> None:
     """Print a page of an artifact, or search it."""
-    from cellblock.frontends.cli.client import ask, show
     from cellblock.models.operations import READ_ARTIFACT
 
-    page = ask(READ_ARTIFACT, id=id, offset=offset, limit=limit, column=column, search=search)
-    show(page)
-    if page.next_offset and not given.as_json:
+    page = cli.ask(READ_ARTIFACT, id=id, offset=offset, limit=limit, column=column, search=search)
+    cli.show(page)
+    if page.next_offset and not cli.as_json:
         also = f" --column {page.next_column}" * (page.next_column > 1)
         streams.note(
             f"There is more ({page.total_lines} lines in all). "
@@ -52,14 +51,14 @@ def read(
 
 
 @command(app, has_json=False)
-def download(id: Id, file: Destination = "-") -> None:
+def download(cli: Invocation, id: Id, file: Destination = "-") -> None:
     """Copy a whole artifact, byte for byte."""
     from cellblock.models.artifacts import ArtifactRef
 
-    save(ArtifactRef.of(id=id), file)
+    save(cli, ArtifactRef.of(id=id), file)
 
 
 @command(app)
-def delete(id: Id) -> None:
+def delete(cli: Invocation, id: Id) -> None:
     """Delete an artifact."""
-    perform("DELETE_ARTIFACT", id=id)
+    cli.perform("DELETE_ARTIFACT", id=id)

@@ -7,8 +7,8 @@ from typing import Any
 from cellblock.errors import InvalidRequest
 from cellblock.frontends.cli import streams
 from cellblock.frontends.cli.album import Album
-from cellblock.frontends.cli.client import Client, own_session_name, show
-from cellblock.frontends.cli.options import given
+from cellblock.frontends.cli.client import Client, own_session_name
+from cellblock.frontends.cli.invocation import Invocation
 from cellblock.frontends.cli.streams import STDERR, STDOUT
 from cellblock.models.calls import MAX_CODE_CHARS, Chunk, Progress, Result
 from cellblock.models.notices import Notice
@@ -38,6 +38,7 @@ def gather(code: list[str], files: list[str], titles: list[str]) -> list[dict[st
 
 
 async def call(
+    cli: Invocation,
     client: Client,
     cells: list[dict[str, Any]],
     *,
@@ -55,9 +56,9 @@ async def call(
     # Even a call that keeps nothing has a name, by which a signal can interrupt it.
     name = own_session_name() if session is None else session
     request = operation.request.of(session=name, keep=session is not None, **what, **where)
-    if given.as_json:
+    if cli.as_json:
         result = await client.follow(operation, request, _ignore)
-        show(result)
+        cli.show(result)
         streams.note("\n".join(map(album.save, result.images if images else ())))
     elif os.isatty(STDOUT):
         from cellblock.frontends.cli.live import Block, CallView

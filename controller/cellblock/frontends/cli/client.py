@@ -13,8 +13,6 @@ from cellblock import audit
 from cellblock.client.transport import transport_for
 from cellblock.errors import CellblockError
 from cellblock.frontends.cli import streams
-from cellblock.frontends.cli.options import given
-from cellblock.models.base import Response
 from cellblock.models.calls import Progress
 from cellblock.models.operations import CLOSE_SESSION, INTERRUPT, Answer, Asked, Operation
 from cellblock.models.sessions import SessionRef
@@ -113,17 +111,3 @@ class Client:
 
 def own_session_name() -> str:
     return f"~cli-{secrets.token_hex(8)}"
-
-
-def ask(operation: Operation[Asked, Answer], **fields: Any) -> Answer:
-    request = operation.request.of(**fields)
-    client = Client(given.settings())
-    return client.drive(client.cancellable(client.transport.perform(operation, request)))
-
-
-def show(response: Response, text: str | None = None) -> None:
-    """As JSON if that was asked for. Otherwise `text`, which by default is the response's own."""
-    if given.as_json:
-        streams.write(streams.STDOUT, response.model_dump_json(ensure_ascii=True).encode() + b"\n")
-    else:
-        streams.out(getattr(response, "text", "") if text is None else text)

@@ -9,6 +9,7 @@ from typer import Argument, Context, Option
 
 from cellblock.errors import InvalidRequest
 from cellblock.frontends.cli import artifacts, files, gateways, notebooks, sessions, streams
+from cellblock.frontends.cli.invocation import Invocation, command, enter, group
 from cellblock.frontends.cli.options import (
     Cwd,
     Env,
@@ -17,10 +18,6 @@ from cellblock.frontends.cli.options import (
     Session,
     Timeout,
     Workspace,
-    command,
-    enter,
-    given,
-    group,
     variables,
 )
 from cellblock.frontends.cli.streams import Exit
@@ -46,6 +43,7 @@ def top(
 
 @command(app)
 def run(
+    cli: Invocation,
     code: Annotated[
         list[str] | None, Argument(metavar="CODE", help="A cell each; - is standard input.")
     ] = None,
@@ -71,13 +69,16 @@ def run(
 
     cells = gather(code or [], file or [], title or [])
     where = {"reset": reset, "cwd": cwd, "env": variables(env), "timeout": timeout}
-    client = Client(given.settings())
-    work = call(client, cells, bash=bash, expand=expand, images=images, session=session, **where)
+    client = Client(cli.settings())
+    work = call(
+        cli, client, cells, bash=bash, expand=expand, images=images, session=session, **where
+    )
     return Exit.after(client.drive(work).status)
 
 
 @command(app, has_json=False)
 def repl(
+    cli: Invocation,
     session: Session = None,
     cwd: Cwd = None,
     env: Env = None,
@@ -93,20 +94,21 @@ def repl(
     from cellblock.settings import FOR_PEOPLE
 
     where = {"cwd": cwd, "env": variables(env), "timeout": timeout}
-    client = Client(given.settings(FOR_PEOPLE))
+    client = Client(cli.settings(FOR_PEOPLE))
     client.drive(converse(client, session, expand, images, **where))
     return Exit.CANCELLED if client.is_told_to_end else Exit.OK
 
 
 @command(app, has_json=False)
 def serve(
+    cli: Invocation,
     host: Annotated[str, Option(metavar="ADDRESS", help="Where to listen.")] = "127.0.0.1",
     port: Annotated[int, Option(min=0, max=65535, metavar="NUMBER")] = 8750,
 ) -> None:
     """Serve the HTTP API, and MCP at /mcp."""
     from cellblock.settings import FOR_SERVERS
 
-    settings = given.settings(FOR_SERVERS)
+    settings = cli.settings(FOR_SERVERS)
     from cellblock.frontends.http import serve
 
     serve(settings, host, port)
@@ -114,6 +116,7 @@ def serve(
 
 @command(app, has_json=False)
 def mcp(
+    cli: Invocation,
     print_config: Annotated[
         bool, Option("--print-config", help="Print what to paste into an MCP client, and exit.")
     ] = False,
@@ -126,7 +129,7 @@ def mcp(
     from cellblock.frontends.mcp import client_config, serve_stdio
     from cellblock.settings import FOR_PEOPLE
 
-    settings = given.settings(FOR_PEOPLE)
+    settings = cli.settings(FOR_PEOPLE)
     if print_config:
         streams.out(json.dumps(client_config(settings, session), indent=2))
     else:
@@ -134,29 +137,28 @@ def mcp(
 
 
 @command(app)
-def token() -> None:
+def token(cli: Invocation) -> None:
     """Print the HTTP server's token."""
     from cellblock.client.token import server_token
 
-    secret = server_token(given.settings())
-    streams.out(json.dumps({"token": secret}) if given.as_json else secret)
+    secret = server_token(cli.settings())
+    streams.out(json.dumps({"token": secret}) if cli.as_json else secret)
 
 
 @command(app)
-def doctor() -> int:
+def doctor(cli: Invocation) -> int:
     """Check the installation, and say how to fix what is wrong."""
     import uvloop
 
     from cellblock import audit
-    from cellblock.frontends.cli.client import show
     from cellblock.frontends.cli.terminal import show_checks, working
     from cellblock.frontends.doctor import examine
 
     audit.front_door.set("cli")
     with working("Checking"):
-        report = uvloop.run(examine(given.settings()))
-    if given.as_json:
-        show(report)
+        report = uvloop.run(examine(cli.settings()))
+    if cli.as_json:
+        cli.show(report)
     else:
         show_checks([(c.status, c.name, c.detail, c.fix) for c in report.checks])
     return Exit.OK if report.ok else Exit.FAILED

@@ -8,7 +8,7 @@ from typer import Argument
 
 from cellblock.errors import InvalidRequest
 from cellblock.frontends.cli import streams
-from cellblock.frontends.cli.options import given
+from cellblock.frontends.cli.invocation import Invocation
 
 if TYPE_CHECKING:
     from cellblock.models.artifacts import ArtifactRef
@@ -17,14 +17,14 @@ if TYPE_CHECKING:
 Destination = Annotated[str, Argument(metavar="FILE", help="A new file; - is standard output.")]
 
 
-def save(source: "ArtifactRef | FileRef", file: str) -> None:
+def save(cli: Invocation, source: "ArtifactRef | FileRef", file: str) -> None:
     import asyncio
 
     from cellblock.frontends.cli.client import Client
 
     if file == "-" and os.isatty(streams.STDOUT):
         raise InvalidRequest("It may hold any bytes. Name a FILE, or pipe the output.")
-    client = Client(given.settings())
+    client = Client(cli.settings())
 
     async def copy(descriptor: int) -> None:
         async with aclosing(client.transport.download(source)) as blocks:

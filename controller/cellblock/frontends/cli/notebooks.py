@@ -7,17 +7,8 @@ from typer import Argument, Option
 
 from cellblock.errors import InvalidRequest
 from cellblock.frontends.cli import streams
-from cellblock.frontends.cli.options import (
-    Cwd,
-    Env,
-    Expand,
-    Session,
-    command,
-    given,
-    group,
-    perform,
-    variables,
-)
+from cellblock.frontends.cli.invocation import Invocation, command, group
+from cellblock.frontends.cli.options import Cwd, Env, Expand, Session, variables
 
 if TYPE_CHECKING:
     from cellblock.models.calls import Image, Progress
@@ -40,13 +31,14 @@ Images = Annotated[str | None, Option(metavar="DIR", help="Save the cells' image
 
 
 @command(app)
-def create(path: Path, cwd: Cwd = None) -> None:
+def create(cli: Invocation, path: Path, cwd: Cwd = None) -> None:
     """Make an empty notebook."""
-    perform("CREATE_NOTEBOOK", path=path, cwd=cwd)
+    cli.perform("CREATE_NOTEBOOK", path=path, cwd=cwd)
 
 
 @command(app)
 def read(
+    cli: Invocation,
     path: Path,
     index: Index = None,
     id: Id = None,
@@ -56,18 +48,18 @@ def read(
     cwd: Cwd = None,
 ) -> None:
     """Print an outline, or whole cells with their outputs."""
-    from cellblock.frontends.cli.client import ask, show
     from cellblock.models.operations import READ_NOTEBOOK
 
     which = {"cell_index": index, "cell_id": id, "count": count, "outline": outline or None}
-    view = ask(READ_NOTEBOOK, path=path, cwd=cwd, **which)
+    view = cli.ask(READ_NOTEBOOK, path=path, cwd=cwd, **which)
     body, notices = _in_flags(view)
-    show(view, "\n".join([body, *notices]))
-    _save_images(view.images, images)
+    cli.show(view, "\n".join([body, *notices]))
+    _save_images(cli, view.images, images)
 
 
 @command(app)
 def edit(
+    cli: Invocation,
     path: Path,
     index: Index = None,
     id: Id = None,
@@ -81,11 +73,12 @@ def edit(
     """Replace a cell's source, or change its type."""
     changes_only_the_type = type is not None and content is None and file is None
     source = None if changes_only_the_type else _source(content, file)
-    _change("edit", path, index, id, if_revision, cwd, expand, content=source, cell_type=type)
+    _change(cli, "edit", path, index, id, if_revision, cwd, expand, content=source, cell_type=type)
 
 
 @command(app)
 def insert(
+    cli: Invocation,
     path: Path,
     index: Index = None,
     id: Annotated[str | None, Option("--id", metavar="ID", help="Insert after this cell.")] = None,
@@ -98,11 +91,14 @@ def insert(
 ) -> None:
     """Insert a cell, by default at the end."""
     source = _source(content, file)
-    _change("insert", path, index, id, if_revision, cwd, expand, content=source, cell_type=type)
+    _change(
+        cli, "insert", path, index, id, if_revision, cwd, expand, content=source, cell_type=type
+    )
 
 
 @command(app)
 def delete(
+    cli: Invocation,
     path: Path,
     index: Index = None,
     id: Id = None,
@@ -111,11 +107,12 @@ def delete(
     expand: Expand = False,
 ) -> None:
     """Delete a cell, and print its source."""
-    _change("delete", path, index, id, if_revision, cwd, expand)
+    _change(cli, "delete", path, index, id, if_revision, cwd, expand)
 
 
 @command(app)
 def move(
+    cli: Invocation,
     path: Path,
     to: Annotated[int, Option(metavar="N", help="The cell's new index.")],
     index: Index = None,
@@ -125,20 +122,26 @@ def move(
     expand: Expand = False,
 ) -> None:
     """Move a cell, with its outputs."""
-    _change("move", path, index, id, if_revision, cwd, expand, to_index=to)
+    _change(cli, "move", path, index, id, if_revision, cwd, expand, to_index=to)
 
 
 @command(app, "clear-outputs")
 def clear_outputs(
-    path: Path, index: Index = None, id: Id = None, if_revision: Revision = None, cwd: Cwd = None
+    cli: Invocation,
+    path: Path,
+    index: Index = None,
+    id: Id = None,
+    if_revision: Revision = None,
+    cwd: Cwd = None,
 ) -> None:
     """Remove the outputs of one cell, or of all."""
     which = {"cell_index": index, "cell_id": id, "if_revision": if_revision}
-    perform("EDIT_NOTEBOOK", action="clear_outputs", path=path, cwd=cwd, **which)
+    cli.perform("EDIT_NOTEBOOK", action="clear_outputs", path=path, cwd=cwd, **which)
 
 
 @command(app)
 def run(
+    cli: Invocation,
     path: Path,
     index: Annotated[int | None, Option("--index", metavar="N", help="Run only this cell.")] = None,
     id: Annotated[str | None, Option("--id", metavar="ID", help="Run only this cell.")] = None,
@@ -165,7 +168,7 @@ def run(
     """Run the code cells in the sandbox, and save their outputs."""
     from contextlib import ExitStack
 
-    from cellblock.frontends.cli.client import Client, show
+    from cellblock.frontends.cli.client import Client
     from cellblock.models.operations import RUN_NOTEBOOK
 
     request = RUN_NOTEBOOK.request.of(
@@ -182,7 +185,7 @@ def run(
         cwd=cwd,
         env=variables(env),
     )
-    client, status, has_begun = Client(given.settings()), None, False
+    client, status, has_begun = Client(cli.settings()), None, False
 
     async def on_progress(event: "Progress") -> None:
         nonlocal has_begun
@@ -201,11 +204,11 @@ def run(
             kept = f"The outputs so far go into {output or path}." if has_begun else "Nothing ran."
             raise streams.Cancelled(f"{error} {kept}") from None
     body, notices = _in_flags(ran)
-    show(ran, body)
-    if not given.as_json:
+    cli.show(ran, body)
+    if not cli.as_json:
         failure = [f"{ran.error.name}: {ran.error.value}"] if ran.error else []
         streams.note("\n".join([*failure, *notices]))
-    _save_images(ran.images, images)
+    _save_images(cli, ran.images, images)
     return streams.Exit.after(ran.status)
 
 
@@ -243,11 +246,11 @@ def _parameters(pairs: list[str]) -> dict[str, Any] | None:
     return parameters or None
 
 
-def _save_images(images: "list[Image]", folder: str | None) -> None:
+def _save_images(cli: Invocation, images: "list[Image]", folder: str | None) -> None:
     if folder is not None:
         from cellblock.frontends.cli.album import Album
 
-        saver = Album(given.settings(), folder)
+        saver = Album(cli.settings(), folder)
         for image in images:
             streams.note(saver.save(image))
 
@@ -263,6 +266,7 @@ def _source(content: str | None, file: str | None) -> str | None:
 
 
 def _change(
+    cli: Invocation,
     action: str,
     path: str,
     index: int | None,
@@ -272,18 +276,17 @@ def _change(
     expand: bool,
     **cell: Any,
 ) -> None:
-    from cellblock.frontends.cli.client import ask, show
     from cellblock.models.operations import EDIT_NOTEBOOK
 
     if index is None and id is None and action != "insert":
         raise InvalidRequest("Say which cell, with --index or --id.")
     which = {"cell_index": index, "cell_id": id, "if_revision": if_revision}
-    edited = ask(EDIT_NOTEBOOK, action=action, path=path, cwd=cwd, **which, **cell)
-    if os.isatty(streams.STDOUT) and not given.as_json:
+    edited = cli.ask(EDIT_NOTEBOOK, action=action, path=path, cwd=cwd, **which, **cell)
+    if os.isatty(streams.STDOUT) and not cli.as_json:
         from cellblock.frontends.cli.terminal import show_edit
 
         show_edit(edited, expand)
     elif action == "delete":  # `text` may have only the ends of a long source.
-        show(edited, f"{edited.text.splitlines()[0]}\n{edited.cell_source}")
+        cli.show(edited, f"{edited.text.splitlines()[0]}\n{edited.cell_source}")
     else:
-        show(edited)
+        cli.show(edited)
