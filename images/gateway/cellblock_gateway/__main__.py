@@ -6,7 +6,7 @@ import signal
 import socket
 import sys
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from itertools import pairwise
 from types import ModuleType
@@ -62,7 +62,13 @@ def run_keeper(link: socket.socket) -> None:
     main(link)
 
 
-def start(run: Callable[..., None], uid: int, gid: int, *inherited: socket.socket | int) -> int:
+def start(
+    run: Callable[..., None],
+    uid: int,
+    gid: int,
+    *inherited: socket.socket | int,
+    groups: Sequence[int] = (),
+) -> int:
     """Fork a child that has no capabilities, and no descriptors but the standard ones and
     `inherited`, which are the arguments of `run`. Returns its pid."""
     if pid := os.fork():
@@ -71,7 +77,7 @@ def start(run: Callable[..., None], uid: int, gid: int, *inherited: socket.socke
         kept = [each if isinstance(each, int) else each.fileno() for each in inherited]
         for below, above in pairwise([2, *sorted(kept), 1024]):
             os.closerange(below + 1, above)
-        os.setgroups([])
+        os.setgroups(groups)
         os.setgid(gid)
         os.setuid(uid)
         linux.drop_capabilities()  # setuid(0) keeps them.
@@ -101,7 +107,8 @@ def main() -> int:
     names |= {
         start(run_fork_server, uid, gid, listing, fork_server_end): "fork server",
         start(run_command_server, uid, gid, command_server_end): "command server",
-        start(run_keeper, uid, gid, keeper_end): "keeper of the volume",
+        # The gateway's group may list /outbox, whose size the keeper counts.
+        start(run_keeper, uid, gid, keeper_end, groups=[GATEWAY_UID]): "keeper of the volume",
         start(run_gateway, GATEWAY_UID, GATEWAY_UID, *links): "gateway",
     }
     signal.signal(signal.SIGTERM, lambda *_: os._exit(0))
