@@ -3,8 +3,8 @@ ARG BASE_IMAGE=debian:trixie-slim
 FROM $BASE_IMAGE
 
 LABEL cellblock.image=controller
-ENTRYPOINT ["as-owner", "cellblock.frontends.compose"]
-CMD ["serve"]
+ENTRYPOINT ["as-owner", "cellblock.frontends.appliance"]
+CMD ["serve", "--host", "0.0.0.0"]
 ENV PIP_BREAK_SYSTEM_PACKAGES=1 PIP_DISABLE_PIP_VERSION_CHECK=1 PIP_NO_CACHE_DIR=1 \
     PIP_ROOT_USER_ACTION=ignore LANG=C.UTF-8 HOME=/nonexistent \
     CELLBLOCK_HOME=/var/lib/cellblock CELLBLOCK_WORKSPACE=/workspace \

@@ -7,7 +7,8 @@ import json
 import os
 import re
 import secrets
-import shutil
+import socket
+import subprocess
 import time
 
 import httpx2
@@ -20,6 +21,7 @@ from cellblock import errors
 from cellblock.backends import spec
 from cellblock.backends.docker import render
 from cellblock.backends.docker.engine import engine
+from cellblock.backends.docker.image import base_image
 from cellblock.settings import Settings
 from examples import assert_printed_as_promised, examples
 from waiting import eventually
@@ -34,7 +36,7 @@ ODD_KEY = 'keys/a b$HOME:"c"\n😀.key'
 def appliance(image, tmp_path_factory):
     workspace = tmp_path_factory.mktemp("compose") / 'a $HOME:"b", c'
     data = tmp_path_factory.mktemp("data")
-    for folder in (".git", "keys"):
+    for folder in ("keys", "live/data"):
         (workspace / folder).mkdir(parents=True)
     for name in (".env", ODD_KEY, "notes.private"):
         (workspace / name).write_text(SECRET)
@@ -44,9 +46,10 @@ def appliance(image, tmp_path_factory):
     with checked_out(tmp_path_factory.mktemp("checkout")) as appliance:
         appliance.workspace = workspace
         dotenv = f'CELLBLOCK_HIDE="*.private"\r\nCELLBLOCK_MOUNTS={data}:/data/in # ours\r\n'
+        dotenv += "CELLBLOCK_PASS_ENV=GREETING\r\nCELLBLOCK_DIRECT=live/data\r\n"
         (appliance.checkout / ".env").write_text(dotenv, "utf-8-sig", newline="")
         appliance.env |= {"OPENAI_API_KEY": SECRET, "PI_PYTHON_GATEWAY_TOKEN": SECRET}
-        appliance.env["CELLBLOCK_WORKSPACE"] = str(workspace)
+        appliance.env |= {"CELLBLOCK_WORKSPACE": str(workspace), "GREETING": "hello"}
         appliance.said = appliance.up().stdout
         appliance.fetch_token()
         yield appliance
@@ -106,8 +109,19 @@ def test_code_finds_no_secret_and_no_network(box):
         assert box.run(f"open({name!r}).read()").value == "''"
         assert box.files.get(name) == b""
     assert box.bash("cat /data/in/table.csv").stdout == "1,2"
-    for place in (".git/config", "/data/in/new"):
-        assert "Read-only file system" in box.run(f"open({place!r}, 'w')").error.value
+    assert "Read-only file system" in box.run("open('/data/in/new', 'w')").error.value
+
+
+def test_the_settings_that_compose_cannot_say_are_applied_by_the_script(appliance, box):
+    assert box.bash("echo $GREETING").stdout == "hello\n"
+    assert box.bash("touch live/data/direct live/copied; mountpoint live/data").ok
+    assert {path.name for path in (appliance.workspace / "live").rglob("*")} == {
+        "data",
+        "direct",
+        "copied",
+    }
+    alone = appliance.compose("run", "--rm", "--no-deps", "-T", "controller", check=False)
+    assert alone.returncode == 1 and "Start with scripts/up" in alone.stderr
 
 
 def test_two_sessions_draw_different_numbers(box):
@@ -138,7 +152,7 @@ def test_the_gateway_has_the_policy_of_the_docker_backend(appliance, open_box):
     assert normalised(actual) == normalised(expected)
     assert actual["Config"]["User"] == expected["Config"]["User"]
     targets = [
-        {m["Destination"] for m in each["Mounts"] if not m["Destination"].startswith("/workspace/")}
+        {m["Destination"] for m in each["Mounts"] if "/live/" not in m["Destination"]}
         for each in (actual, expected)
     ]
     assert targets[0] - {"/run/cellblock/egress", "/data/in"} == targets[1]
@@ -215,70 +229,72 @@ def test_a_killed_gateway_comes_back_and_the_loss_is_reported(appliance, box):
     assert (result.value, result.state) == ("False", "lost") and result.notices
 
 
-def test_a_secret_without_a_mount_stops_all_calls(appliance, box):
-    (appliance.workspace / ".netrc").write_text(SECRET)
-    with pytest.raises(errors.Refused, match="scripts/up"):
-        box.run("open('.netrc').read()")
-    (appliance.workspace / ".netrc").unlink()
-
-
-def test_unsafe_and_missing_workspaces_are_refused_by_their_host_path(appliance, tmp_path):
-    before = (appliance.checkout / "compose.override.yaml").read_text()
+def test_unsafe_and_missing_folders_are_refused_by_their_host_path(appliance, tmp_path):
+    (tmp_path / "link").symlink_to(appliance.workspace / "keys")
+    before = appliance.inspect("gateway")["Id"]
     for variables, words in [
         ({"CELLBLOCK_WORKSPACE": str(tmp_path / "none")}, "not a folder"),
-        ({"CELLBLOCK_HOME": str(appliance.workspace / "state")}, "settings and tokens"),
-        ({"CELLBLOCK_WORKSPACE": str(tmp_path), "HOME": str(tmp_path)}, "your home folder"),
+        ({"CELLBLOCK_MOUNTS": str(tmp_path / "link")}, "which is in the workspace"),
     ]:
-        config = os.environ.get("DOCKER_CONFIG") or os.path.expanduser("~/.docker")
-        done = appliance.up(check=False, DOCKER_CONFIG=config, **variables)
+        done = appliance.up(check=False, **variables)
         assert done.returncode == 1 and words in done.stderr and "Traceback" not in done.stderr
-    assert (appliance.checkout / "compose.override.yaml").read_text() == before
+    assert appliance.inspect("gateway")["Id"] == before
     assert not (tmp_path / "none").exists()
 
 
-def test_a_vanished_source_is_not_made_again(appliance):
-    appliance.compose("stop", "--timeout", "1", "gateway")
-    shutil.rmtree(appliance.workspace / ".git")
-    for again in ([], ["--force-recreate"]):
-        assert appliance.compose("up", "-d", *again, "gateway", check=False).returncode
-    assert not (appliance.workspace / ".git").exists()
-
-
 def test_up_again_moves_to_the_checkout_itself_and_adds_the_proxy(appliance):
-    appliance.up(CELLBLOCK_WORKSPACE=".", CELLBLOCK_ALLOW_HOSTS="allowed.example")
+    (appliance.checkout / ".env").write_text(
+        """CELLBLOCK_ALLOW_HOSTS='["a.invalid","b.invalid"]'\n"""
+    )
+    appliance.up(CELLBLOCK_WORKSPACE=".")
+    assert not (appliance.checkout / "keys").exists()
     with appliance.connect() as box:
         assert box.run("import os; os.path.exists('keys')").value == "False"
-        for name in ("compose.yaml", "compose.override.yaml", "scripts/up", "controller/new"):
-            assert "Read-only file system" in box.run(f"open({name!r}, 'a')").error.value
-            with pytest.raises(errors.Refused):
-                box.files.put(name, "")
-    wanted, actual = (
-        render.host_config(spec.proxy(Settings.load()), 2),
-        appliance.inspect("proxy")["HostConfig"],
-    )
+        before = (appliance.checkout / "scripts/up").read_text()
+        box.bash("echo x | tee -a scripts/up compose.override.yaml controller/new; touch ordinary")
+        assert (appliance.checkout / "scripts/up").read_text() == before
+        names = ("compose.override.yaml", "controller/new", "ordinary")
+        assert [(appliance.checkout / name).exists() for name in names] == [False, False, True]
+        with socket.create_server(("127.0.0.1", 0)) as unlisted:
+            host = f"127.0.0.1:{unlisted.getsockname()[1]}"
+            [notice] = box.bash(f"curl -s --noproxy '' http://{host}").notices
+        assert notice.fields["hosts"] == [host]
+    wanted = render.host_config(spec.proxy(Settings.load()), 2)
+    actual = appliance.inspect("proxy")["HostConfig"]
     assert all(actual[key] == value for key, value in wanted.items() if value)
 
 
-def test_an_override_that_was_made_for_another_workspace_is_refused(appliance):
-    done = appliance.compose("run", "--rm", "--no-deps", "-T", "controller", check=False)
-    assert done.returncode == 1 and "Run scripts/up" in done.stderr
-
-
-def test_plain_compose_up_serves_the_default_workspace_under_a_given_token(appliance):
-    appliance.compose(
-        "--profile", "proxy", "down", "-t", "1"
-    )  # The volumes stay, and may change owner.
-    for name in ("compose.override.yaml", ".env"):
-        (appliance.checkout / name).unlink()
-    missing = appliance.checkout / "missing"
+def test_plain_compose_up_protects_a_git_project_with_no_other_step(appliance, tmp_path):
+    appliance.compose("--profile", "proxy", "down", "-t", "1")  # The volumes stay.
+    (appliance.checkout / ".env").unlink()
+    project, missing = tmp_path / "project", tmp_path / "missing"
     assert appliance.compose("up", "-d", check=False, CELLBLOCK_WORKSPACE=str(missing)).returncode
     assert not missing.exists()
-    appliance.token = SECRET
-    appliance.compose("up", "-d", CELLBLOCK_WORKSPACE="", CELLBLOCK_TOKEN=SECRET)
+
+    project.mkdir()
+    (project / "main.py").write_text("print(1)\n")
+    commit = "git init -q && git add . && git -c user.name=a -c user.email=a@b commit -qm First"
+    subprocess.run(commit, shell=True, cwd=project, check=True)
+    (project / ".env").write_text(SECRET)
+    hand_over(project)
+    appliance.token = secrets.token_hex(16)
+    variables = {"CELLBLOCK_WORKSPACE": str(project), "CELLBLOCK_TOKEN": appliance.token}
+    appliance.compose("up", "-d", CELLBLOCK_BASE_IMAGE=base_image(Settings.load()), **variables)
     eventually(lambda: answers(appliance), 60)
     with appliance.connect() as box:
-        box.run("open('made', 'w').close()").raise_for_status()
-    assert (appliance.checkout / "workspace/made").stat().st_uid == os.getuid()
+        box.run("x = 1").raise_for_status()
+        assert box.bash("id -u; git log --format=%s; cat .env").stdout == "1000\nFirst\n"
+        (project / "api").mkdir()
+        (project / "api/.env").write_text(SECRET)
+        assert SECRET not in box.bash("grep -r '' . /mnt/data").text
+        box.bash("echo x > .env; echo x > .git/hooks/pre-commit; touch made; rm main.py")
+        assert (project / ".env").read_text() == SECRET
+        assert not (project / ".git/hooks/pre-commit").exists()
+        assert sorted(os.listdir(project)) == [".env", ".git", "api", "made"]
+        assert (project / "made").stat().st_uid == OWNER
+        box.files.undo()
+        assert (project / "main.py").read_text() == "print(1)\n"
+        assert box.run("x").value == "1"
 
 
 def answers(appliance):

@@ -7,10 +7,7 @@ from importlib import resources
 import pytest
 
 from cellblock import Sandbox
-from cellblock.backends import spec
 from waiting import eventually
-
-needs_the_volume = pytest.mark.skipif(not spec.WORKSPACE_IS_COPIED, reason="a bind has no alias")
 
 
 @pytest.mark.parametrize("folder", ["/tmp", "/home/user", "~"])
@@ -31,7 +28,6 @@ def test_the_habitual_folders_are_bounded(box):
     assert sizes == ["1.0G"] * 3
 
 
-@needs_the_volume
 def test_mnt_data_is_the_workspace(box, shared):
     name = secrets.token_hex(4)
     result = box.bash(f"echo hi > /mnt/data/{name}; cat {name}; find /mnt/data -name {name}")
@@ -39,7 +35,6 @@ def test_mnt_data_is_the_workspace(box, shared):
     assert (shared["workspace"] / name).read_text() == "hi\n"
 
 
-@needs_the_volume
 def test_mnt_data_hides_what_the_workspace_does(open_box, place):
     (place["workspace"] / ".env").write_text("KEY=secret")
     result = open_box(preload=[]).bash("ls -d /mnt/data; cat /mnt/data/.env")

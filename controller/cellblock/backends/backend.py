@@ -9,7 +9,6 @@ from pathlib import Path
 
 from cellblock import log
 from cellblock.backends.environment import filtered
-from cellblock.backends.guard import Guard
 from cellblock.errors import GatewayError
 from cellblock.gateway.api import REQUEST_SECONDS, Api
 from cellblock.gateway.gateway import Gateway, read_about
@@ -65,13 +64,9 @@ class Backend(ABC):
     def sync(self) -> Sync:
         return Sync(self.workspace, self.settings, self.volume_folder, self._reconnect)
 
-    @cached_property
-    def guard(self) -> Guard:
-        return Guard(self.workspace, self.folder, lenient=bool(self.settings.runtime))
-
     async def acquire(self) -> Gateway:
         """A gateway for calls, started if need be. Raises `GatewayError`."""
-        if self.gateway and not self._needs_check and self.guard.is_undisturbed():
+        if self.gateway and not self._needs_check:
             return self.gateway
         if not self._connecting or self._connecting.done():
             # A task, so that a start goes on for the others when one caller is cancelled.

@@ -5,7 +5,7 @@ from functools import cached_property
 from pathlib import Path
 
 from cellblock.backends.backend import Backend, gateway_key
-from cellblock.errors import InvalidRequest, Refused
+from cellblock.errors import InvalidRequest
 from cellblock.gateway.api import Unreachable
 from cellblock.gateway.gateway import Gateway
 from cellblock.storage import private_folder, stored_token
@@ -19,6 +19,11 @@ class ExternalBackend(Backend):
     @cached_property
     def key(self) -> str:
         return gateway_key(self.settings, self.settings.gateway_url)
+
+    @cached_property
+    def volume_folder(self) -> Path | None:
+        """cellblock's own gateway, which has a volume, listens only on a Unix socket."""
+        return private_folder(self.folder / "volume") if self._socket else None
 
     async def health(self) -> Gateway | None:
         try:
@@ -36,21 +41,12 @@ class ExternalBackend(Backend):
         raise self._run_by_someone_else("logs gateway")
 
     async def _find_or_start(self) -> Gateway:
-        gateway = await self._wait_for_restart()
-        if breaches := await asyncio.to_thread(self.guard.breaches, gateway.about):
-            raise Refused(
-                f"The gateway does not protect {', '.join(map(repr, breaches[:5]))} in the "
-                "workspace, so it takes no calls. Run scripts/up, which makes the mounts."
-            )
-        return gateway
-
-    async def _wait_for_restart(self) -> Gateway:
         """Docker restarts compose's gateway when it ends, and its socket's folder stays."""
         if self._socket and self._socket.parent.is_dir():
             clock = asyncio.get_running_loop().time
             deadline = clock() + RESTART_SECONDS
             while clock() < deadline:
-                if (gateway := await self.health()) and not gateway.about.lost_mounts:
+                if gateway := await self.health():
                     return gateway
                 await asyncio.sleep(0.05)
         return await self._ask()

@@ -5,7 +5,6 @@ import logging
 import secrets
 from pathlib import Path
 
-from cellblock.backends import spec
 from cellblock.backends.backend import Backend
 from cellblock.backends.provisioner import RECORD_NAME, GatewayRecord, Provisioner, State
 from cellblock.errors import GatewayError
@@ -94,21 +93,15 @@ class SharedBackend(Backend):
         return self._others[key]
 
     async def _find_or_start(self) -> Gateway:
-        if (gateway := await self.health()) and await self._is_guarded(gateway):
+        if gateway := await self.health():
             return gateway
         async with locked(self.folder / "gateway.lock"):
             # Whoever held the lock before us may have started one, or it may only have been slow.
             record = GatewayRecord.read(self.folder)
-            gateway = await self._wait_if_running(record) if record else None
-            if gateway and await self._is_guarded(gateway):
+            if record and (gateway := await self._wait_if_running(record)):
                 return gateway
             await self._remove()
             return await self._start()
-
-    async def _is_guarded(self, gateway: Gateway) -> bool:
-        if spec.WORKSPACE_IS_COPIED:
-            return True
-        return not await asyncio.to_thread(self.guard.breaches, gateway.about)
 
     async def _answering(self, record: GatewayRecord) -> Gateway | None:
         try:
@@ -147,8 +140,6 @@ class SharedBackend(Backend):
                 raise GatewayError(
                     "The `image` setting must name an image built on cellblock's own."
                 )
-            if not await self._is_guarded(gateway):
-                raise GatewayError("The workspace changed while its gateway was starting.")
         except GatewayError:
             await self._provisioner.remove()
             raise

@@ -14,9 +14,6 @@ from cellblock.gateway.protocol import OUTBOX
 from cellblock.settings import Settings
 from cellblock.workspace import MOUNT_POINT
 
-# While this is False, the host's folder is bind-mounted, with a mount for each protected path.
-WORKSPACE_IS_COPIED = True
-
 GATEWAY_UID = 60999  # As in the image, where only this user may enter /run/cellblock.
 SOCKET = PurePosixPath("/run/cellblock/socket/gateway.sock")
 EGRESS_FOLDER = "/run/cellblock/egress"  # The proxy's sockets.
@@ -81,11 +78,11 @@ def gateway(
     """Where code runs. `direct` holds paths in the workspace, and `data` is `data_folders`'."""
     mounts: list[HostFolder | Volume] = [
         Volume("socket", str(SOCKET.parent)),
-        Volume("outbox", OUTBOX),
+        Volume("outboxes", OUTBOX),
         Volume("packages", "/packages", outlasts_container=True),
     ]
     for place in workspace_places(data):
-        if WORKSPACE_IS_COPIED and "." not in direct:
+        if "." not in direct:
             mounts.append(Volume("workspace", place, outlasts_container=True))
         for path in direct:
             mounts.append(HostFolder(settings.workspace / path, str(PurePosixPath(place, path))))

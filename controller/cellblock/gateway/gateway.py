@@ -57,7 +57,7 @@ class Gateway:
         if not self.can(Capability.CONTAINED):
             return []
         answer = await self.api.request("POST", "/api/cellblock/refusals")
-        return parse(list[str], answer.get("hosts"))
+        return parse(protocol.Refusals, answer).hosts
 
     async def end_kernel(self, kernel_id: str) -> None:
         """If this fails, the kernel's lease or its gateway's end will see to it."""

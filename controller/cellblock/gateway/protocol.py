@@ -40,8 +40,6 @@ class About:
     instance: str = ""  # New each time that it starts.
     capabilities: list[str] = field(default_factory=list)
     landlock: int = 0
-    mounts: dict[str, str] = field(default_factory=dict)
-    lost_mounts: list[str] = field(default_factory=list)
 
 
 @dataclass
@@ -93,6 +91,13 @@ class CellReport:
     outbox_stamp: str = ""  # Changes whenever a file in $ARTIFACTS does.
     volume_mark: int | None = None  # Changes whenever the workspace does. None if that is unsure.
     rescue_stopped: RescueStopped | None = None  # It happened before this cell began.
+
+
+@dataclass
+class Refusals:
+    """What the proxy has refused since a controller last asked."""
+
+    hosts: list[str] = field(default_factory=list)  # Each is `host:port`.
 
 
 @dataclass

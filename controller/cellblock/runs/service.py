@@ -6,7 +6,6 @@ from typing import TypeVar
 from cellblock.artifacts.store import Store
 from cellblock.audit import AuditLog
 from cellblock.backends import Backend
-from cellblock.backends.findings import findings
 from cellblock.cancellation import Stop, Stopped, to_the_end
 from cellblock.gateway.protocol import Capability
 from cellblock.models.calls import Result
@@ -17,7 +16,6 @@ from cellblock.runs.network import refusal_notices
 from cellblock.runs.outbox import Outbox
 from cellblock.runs.run import Circumstances, Run
 from cellblock.runs.target import SessionTarget
-from cellblock.sanitiser import sanitise
 from cellblock.sessions.pool import Pool
 from cellblock.sessions.session import Session
 
@@ -97,15 +95,13 @@ class Runs:
 
             outbox = Outbox(session, self._store, self._settings.max_artifact_bytes)
             target = SessionTarget(session, run, outbox)
-            with self._backend.guard.open_call():
-                await run.run_cells(target)
-                if target.report:
-                    activity.mark = target.report.volume_mark
-                    await outbox.collect(target.report.outbox_stamp)
-                found = findings(self._backend, self._audit, name)
+            await run.run_cells(target)
+            if target.report:
+                activity.mark = target.report.volume_mark
+                await outbox.collect(target.report.outbox_stamp)
 
         circumstances = _circumstances(session, session.record.calls)
-        circumstances.notices += [*outbox.notices, *(Notice("other", sanitise(t)) for t in found)]
+        circumstances.notices += outbox.notices
         circumstances.notices += await refusal_notices(self._backend, self._audit, name)
         circumstances.notices += activity.notices
         circumstances.files = outbox.files

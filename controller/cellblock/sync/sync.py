@@ -14,6 +14,7 @@ from pathlib import Path
 
 from cellblock.errors import CellblockError, GatewayError, StorageError
 from cellblock.gateway.gateway import Gateway
+from cellblock.gateway.protocol import Capability
 from cellblock.models.files import Change
 from cellblock.models.notices import Notice
 from cellblock.settings import Settings
@@ -103,6 +104,8 @@ class Sync:
     async def attach(self, gateway: Gateway) -> None:
         """Use this gateway from now on. No code may run in it before its volume has been filled."""
         self._gateway = gateway
+        if not gateway.can(Capability.CONTAINED):
+            self._engine = None  # A stock gateway has no volume.
         if self._engine and not (self._connected_to is gateway and self._engine.volume):
             await self._settle_and_pass(only_for_host=False)
 

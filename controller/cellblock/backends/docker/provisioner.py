@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from cellblock import log
-from cellblock.backends import policy, spec
+from cellblock.backends import spec
 from cellblock.backends.docker import render, tunnel, volumes
 from cellblock.backends.docker.engine import Output, engine, in_background, remove_labelled
 from cellblock.backends.docker.image import ensure_image, image_tag
@@ -36,7 +36,7 @@ class DockerProvisioner(Provisioner):
 
     @cached_property
     def volume_folder(self) -> Path | None:
-        return volumes.workspace_records(self.settings) if spec.WORKSPACE_IS_COPIED else None
+        return volumes.workspace_records(self.settings)
 
     async def start(self, record: GatewayRecord) -> None:
         with log.phase("image"):
@@ -102,18 +102,12 @@ class DockerProvisioner(Provisioner):
     def _run_gateway(self, record: GatewayRecord) -> None:
         settings = self.settings
         direct = ["/".join(parts) or "." for parts in self.workspace.rules.direct]
-        if not spec.WORKSPACE_IS_COPIED:
-            direct = []
         gateway = spec.gateway(settings, direct, spec.data_folders(settings))
         environment = gateway.environment | {
             "CELLBLOCK_CONTROLLER_DIGEST": hashlib.sha256(record.token.encode()).hexdigest(),
             "CELLBLOCK_IDLE_EXIT": str(settings.gateway_idle_timeout),
         }
         mounts = self._mounts(gateway)
-        if not spec.WORKSPACE_IS_COPIED:
-            protected = self.workspace.protections.scan()
-            blanks = self.folder / "blanks"
-            mounts += policy.workspace_mounts(self.workspace.root, protected, blanks)
         with engine() as api:
             info = api.info()
             config = render.host_config(gateway, info["NCPU"]) | {"Mounts": mounts}

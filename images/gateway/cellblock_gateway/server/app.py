@@ -20,7 +20,7 @@ from kernel_gateway.gatewayapp import KernelGatewayApp
 from tornado import httpserver, netutil, web
 
 from cellblock_gateway import protocol, volume
-from cellblock_gateway.server import handlers, mounts
+from cellblock_gateway.server import handlers
 from cellblock_gateway.server.connection import Connection
 from cellblock_gateway.server.forks import ForkServerClient
 from cellblock_gateway.server.kernels import Kernels
@@ -55,15 +55,13 @@ class TokenDigest(GatewayIdentityProvider):
 
 
 class KernelSpecs(KernelSpecManager):
-    """The one kernel's metadata tells a controller what this gateway can do, and how it stands."""
+    """The one kernel's metadata tells a controller what this gateway can do."""
 
     def get_all_specs(self) -> dict[str, Any]:
         about = protocol.About(
             instance=INSTANCE,
             capabilities=list(protocol.Capability),
             landlock=linux.landlock_abi(),
-            mounts=mounts.current(),
-            lost_mounts=mounts.lost(),
         )
         spec = {"display_name": "Python 3", "language": "python", "argv": []}
         spec_with_metadata = spec | {"metadata": {protocol.METADATA_KEY: asdict(about)}}
@@ -112,9 +110,6 @@ async def patrol(kernels: Kernels, idle_exit: float) -> None:
     """Returns when the gateway should end."""
     while len(kernels) or time.monotonic() < kernels.last_ended + idle_exit:
         await asyncio.sleep(PATROL_SECONDS)
-        if lost := mounts.lost():
-            print(f"The workspace's protection no longer holds for {lost!a}.", flush=True)
-            return
         await kernels.enforce_leases()
 
 

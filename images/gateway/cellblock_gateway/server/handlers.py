@@ -1,13 +1,14 @@
 """The routes under /api/cellblock/, for what the Jupyter API has no words for."""
 
 from contextlib import aclosing
+from dataclasses import asdict
 from typing import Any
 
 from jupyter_server.base.handlers import APIHandler
 from tornado import web
 
 from cellblock_gateway import egress, volume
-from cellblock_gateway.protocol import OutboxRequest
+from cellblock_gateway.protocol import OutboxRequest, Refusals
 from cellblock_gateway.server import outbox
 from cellblock_gateway.server.forks import ForkRefused
 from cellblock_gateway.server.kernels import Kernels
@@ -64,7 +65,7 @@ class OutboxHandler(Handler):
 class RefusalsHandler(Handler):
     @web.authenticated
     async def post(self) -> None:
-        await self.finish({"hosts": await egress.take_refused_hosts()})
+        await self.finish(asdict(Refusals(await egress.take_refused_hosts())))
 
 
 class VolumeHandler(Handler):
