@@ -1,6 +1,6 @@
 """Random work on both sides of a workspace, with passes, undo, two controllers, races and kills.
 
-CELLBLOCK_TEST_SYNC_SECONDS=3600 makes `test_for_as_long_as_asked` try new seeds for an hour.
+SYNC_TEST_SECONDS=3600 makes `test_for_as_long_as_asked` try new seeds for an hour.
 """
 
 import itertools
@@ -110,6 +110,7 @@ class Model:
         self.note_users_work(before)
 
     def note_users_work(self, before):
+        self.uncrossed = {each for each in self.uncrossed if not is_among(each, before.values())}
         self.last_seen["host"] = look(self.host)
         after = files(self.last_seen["host"])
         self.whole_versions.update(after.values())
@@ -398,7 +399,7 @@ def test_the_trees_converge_and_nothing_is_lost(tmp_path, seed):
 @pytest.mark.slow
 @pytest.mark.timeout(0)
 def test_for_as_long_as_asked(tmp_path):
-    deadline = time.monotonic() + float(os.environ.get("CELLBLOCK_TEST_SYNC_SECONDS", 40))
+    deadline = time.monotonic() + float(os.environ.get("SYNC_TEST_SECONDS", 40))
     for seed in itertools.count(1000):
         play(tmp_path / "pair", seed)
         if time.monotonic() > deadline:

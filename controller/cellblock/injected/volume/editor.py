@@ -118,6 +118,27 @@ class Editor:
         os.utime(descriptor, ns=(modified, modified))
         return entry_of(os.fstat(descriptor))
 
+    def nameless_draft(self, path: str, mode: int) -> int | None:
+        """For a path that is free. It raises no events and needs no rename, so it is far quicker.
+
+        None where the file system has no such files. `name_draft` installs it.
+        """
+        try:
+            return os.open(".", os.O_TMPFILE | os.O_WRONLY, mode, dir_fd=self._parent(path))
+        except OSError:
+            return None
+
+    def name_draft(self, path: str, descriptor: int, modified: int) -> Entry:
+        self._outwait(modified)
+        os.utime(descriptor, ns=(modified, modified))
+        folder, _, name = path.rpartition("/")
+        parent, before = self.tree.folder(folder), entry_of(os.fstat(descriptor))
+        try:
+            os.link(f"/proc/self/fd/{descriptor}", name, dst_dir_fd=parent)
+        except FileExistsError:
+            raise Changed from None
+        return self._note_installed(path, entry_of(os.fstat(descriptor)), before)
+
     def draft_link(self, path: str, target: str) -> str:
         draft = self._draft_path(path, "new")
         os.symlink(target, name_of(draft), dir_fd=self._parent(path))
@@ -138,12 +159,7 @@ class Editor:
         else:
             self.require(path, expected)
             self._swap(path, expected, draft)
-        now, _ = look_up(parent, name)
-        # If it has been written to already, the next look must find it changed.
-        is_ours = now is not None and now[:4] == written[:4] and now[5:] == written[5:]
-        installed = now if now and is_ours else written
-        self.tree.note(path, installed)
-        return installed
+        return self._note_installed(path, look_up(parent, name)[0], written)
 
     def extend(self, path: str, expected: Entry, tail: int, mode: int, modified: int) -> Entry:
         """Append what the descriptor `tail` holds to the file itself, and set its mode and time."""
@@ -229,10 +245,17 @@ class Editor:
     def flush(self, descriptor: int) -> None:
         """Called for each file that is written in place."""
 
+    def _note_installed(self, path: str, now: Entry | None, written: Entry) -> Entry:
+        """If it has been written to already, the next look must find it changed."""
+        installed = now if now and now.is_but_for_renames(written) else written
+        self.tree.note(path, installed)
+        return installed
+
     def _parent(self, path: str) -> int:
-        if parent_of(path) not in self.tree.entered:
+        folder = parent_of(path)
+        if folder not in self.tree.entered:
             raise Changed
-        return self.tree.folder(parent_of(path))
+        return self.tree.folder(folder)
 
     def _draft_path(self, path: str, kind: str) -> str:
         return joined(parent_of(path), f".cellblock-{next(self._draft_numbers):x}.{kind}.tmp")
@@ -277,7 +300,7 @@ def write_all(descriptor: int, data: bytes | memoryview) -> None:
 
 def _still_is(parent: int, name: str, expected: Entry) -> bool:
     found, _ = look_up(parent, name)
-    return found is not None and found.but_for_renames() == expected.but_for_renames()
+    return found is not None and found.is_but_for_renames(expected)
 
 
 def _rename(parent: int, old: str, new: str, flag: int) -> bool:

@@ -51,6 +51,7 @@ class Keeper:
 
     def serve(self, first: socket.socket, door: int, accept: Callable[[], socket.socket]) -> None:
         """Serve `first`, and what `accept` returns whenever `door` is readable, until it raises."""
+        os.umask(0)  # Modes come from the controller.
         self._unsent[Wire(first)] = set()
         rested = 0.0
         while True:
@@ -224,6 +225,8 @@ class Keeper:
             return editor.make_folder(path, old, new.mode)
         if new.kind == LINK:
             return editor.install(path, old, editor.draft_link(path, new.target), new)
+        if old is None and (created := self._create(wire, editor, path, new)):
+            return created
         size = new.size - (kept or 0)
         try:
             draft, descriptor = editor.draft_file(path)
@@ -248,6 +251,17 @@ class Keeper:
         except BaseException:
             editor.discard(draft)
             raise
+        finally:
+            os.close(descriptor)
+
+    def _create(self, wire: Wire, editor: Editor, path: str, new: Entry) -> Entry | None:
+        """The quick way, which a first copy takes. None if it cannot be taken."""
+        descriptor = editor.nameless_draft(path, new.mode)
+        if descriptor is None:
+            return None
+        try:
+            wire.read_file(descriptor, new.size)
+            return editor.name_draft(path, descriptor, new.modified)
         finally:
             os.close(descriptor)
 

@@ -23,17 +23,17 @@ class Entry(NamedTuple):
     inode: int = 0
     target: str = ""
 
-    def but_for_renames(self) -> "Entry":
-        """What stays the same when the file gets another name."""
-        return self._replace(changed=0)
+    def is_but_for_renames(self, other: "Entry") -> bool:
+        """Whether the two differ only in `changed`, which a new name alters."""
+        return self[:4] == other[:4] and self[5:] == other[5:]
 
 
 def entry_of(status: os.stat_result) -> Entry:
     """For anything but a symlink, whose target has to be read."""
     mode = status.st_mode
     if stat.S_ISREG(mode):
-        times = status.st_mtime_ns, status.st_ctime_ns
-        return Entry(FILE, mode & 0o777, status.st_size, *times, status.st_ino)
+        modified, changed = status.st_mtime_ns, status.st_ctime_ns
+        return Entry(FILE, mode & 0o777, status.st_size, modified, changed, status.st_ino, "")
     return Entry(FOLDER, mode & 0o777) if stat.S_ISDIR(mode) else Entry(OTHER)
 
 

@@ -90,6 +90,8 @@ class Tree:
     def folder(self, path: str) -> int:
         """A descriptor, which is good until the next call or `release`."""
         held = self._held
+        if held and held[-1][0] == path:
+            return held[-1][1]
         while held and path != held[-1][0] and not path.startswith(f"{held[-1][0]}/"):
             os.close(held.pop()[1])
         reached, descriptor = held[-1] if held else ("", self.root)

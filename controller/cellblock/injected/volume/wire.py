@@ -20,6 +20,7 @@ SILENT_SECONDS = 60
 
 _LENGTH = struct.Struct("<I")
 _SMALL = 1 << 16
+_encode, _decode = json.JSONEncoder(check_circular=False).encode, json.JSONDecoder().raw_decode
 
 
 class Broken(Exception):
@@ -40,7 +41,7 @@ class Wire:
         self._unread = self._buffer[:0]
 
     def write(self, message: object) -> None:
-        data = json.dumps(message).encode()
+        data = _encode(message).encode()
         self._outgoing += _LENGTH.pack(len(data))
         self._outgoing += data
 
@@ -49,7 +50,7 @@ class Wire:
         if length > MAX_MESSAGE:
             raise Broken("a message was too long")
         try:
-            return json.loads(self._read_exactly(length).decode())
+            return _decode(self._read_exactly(length).decode())[0]
         except (ValueError, RecursionError):
             raise Broken("a message was not JSON") from None
 
@@ -134,7 +135,7 @@ class Wire:
         return data
 
     def _read_exactly(self, size: int) -> bytearray:
-        data = bytearray()
+        data = bytearray(self._read_some(size))
         while len(data) < size:
             data += self._read_some(size - len(data))
         return data
