@@ -12,6 +12,7 @@ from collections import Counter
 from contextlib import asynccontextmanager
 from itertools import accumulate, pairwise
 
+from pydantic_core import to_json
 from websockets.exceptions import ConnectionClosed
 
 from cellblock.backends import Backend
@@ -88,6 +89,7 @@ class PretendKernel:
         self.session = None
         self.checkpoints = {}
         self.variables = []  # The numbers of the cells that it has begun.
+        self.rescue_copy = None  # The variables that a crash goes back to, if a test sets them.
 
     def hear(self, socket, header, content):
         request, code = header["msg_id"], content.get("code", "")
@@ -103,7 +105,7 @@ class PretendKernel:
         elif content["silent"]:
             if code.startswith("__cellblock__.enter"):
                 self.session = eval(code.removeprefix("__cellblock__.enter(**")[:-1])["session"]
-                socket.say("display_data", {"data": {prelude.SETUP_REPORT: {"has_cwd": True}}})
+                socket.say("display_data", {"data": {prelude.SETUP_REPORT: self.host.setup_report}})
             self.answer(socket, request, {"status": "ok"})
         else:
             self.begin(socket, request, *code.split())
@@ -160,6 +162,9 @@ class Host:
         self.starts = 0
         self.begun, self.faults = [], []
         self.refusals = []  # Errors for the next requests for a kernel.
+        self.setup_report = {"has_cwd": True}
+        self.obstacle = None  # Why no kernel can be copied.
+        self.outbox = []  # The `OutboxEntry` of each file in any $ARTIFACTS.
 
     def crash(self):
         for kernel in self.kernels.values():
@@ -196,7 +201,11 @@ class PretendApi:
                         self.host.faults.append(f"kernel {kernel.id} was ended in mid-cell")
                     kernels.pop(kernel_id).hang_up()
                 elif action == ["restore"]:
-                    raise Conflict("there is none")
+                    if kernel.rescue_copy is None:
+                        raise Conflict("there is none")
+                    kernel.is_dead, kernel.variables = False, list(kernel.rescue_copy)
+                elif action in (["checkpoint"], ["fork"]) and self.host.obstacle:
+                    raise Conflict(self.host.obstacle)
                 elif action == ["checkpoint"]:
                     kernel.checkpoints[body["name"]] = list(kernel.variables)
                 elif action == ["delete_checkpoint"]:
@@ -211,9 +220,9 @@ class PretendApi:
 
     @asynccontextmanager
     async def streaming(self, method, path, body):
-        """Every $ARTIFACTS is empty."""
-
         async def blocks():
+            for entry in self.host.outbox:
+                yield to_json(entry) + b"\n" + b"x" * entry.follows
             yield b"\n"
 
         await self._arrive()

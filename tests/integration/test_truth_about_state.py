@@ -86,7 +86,8 @@ def test_a_growing_file_is_stored_once_and_a_rewritten_one_keeps_its_versions(bo
     assert box.artifacts.read(rewritten.id) == "something else entirely\n"
 
 
-def test_a_paused_container_is_reported_at_the_deadline_and_left_alone(open_box):
+@pytest.mark.parametrize("padding", [0, 900_000], ids=["short", "more than a socket holds"])
+def test_a_paused_container_is_reported_at_the_deadline_and_left_alone(open_box, padding):
     box = open_box(interrupt_grace=0.5)
     box.warm_up()
     box.run("kept = 1")
@@ -94,7 +95,7 @@ def test_a_paused_container_is_reported_at_the_deadline_and_left_alone(open_box)
     with engine() as docker:
         docker.pause(container)
         try:
-            result = box.run("import time; time.sleep(60)", timeout=1)
+            result = box.run("import time; time.sleep(60) #" + "." * padding, timeout=1)
         finally:
             docker.unpause(container)  # This fails if the container has been replaced.
     assert [notice.code for notice in result.notices] == ["timeout", "gateway_silent"]

@@ -47,3 +47,10 @@ def test_a_widget_does_not_clear_the_cell_s_output():
     for request, outputs in (("an-id", []), ("", [Cleared(True)])):
         execution.receive(Message("comm_msg", {"data": {"state": {"msg_id": request}}}))
         assert execution.receive(clear) == outputs
+
+
+@pytest.mark.parametrize(("sent", "taken"), [([], None), ({}, None), (None, None), (7, "7")])
+def test_a_display_s_id_is_text_or_nothing(sent, taken):
+    message = Message("update_display_data", {"data": {}, "transient": {"display_id": sent}})
+    [shown] = Execution().receive(message)
+    assert shown.display_id == taken

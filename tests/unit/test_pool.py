@@ -16,6 +16,7 @@ from hypothesis.stateful import RuleBasedStateMachine, invariant, rule
 from cellblock.controller import Controller
 from cellblock.errors import Busy, Conflict, GatewayError, InvalidRequest, NotFound, StorageError
 from cellblock.gateway.api import OutOfDescriptors, Unresponsive
+from cellblock.gateway.protocol import MAX_OUTBOX_FILES, REPORT_MESSAGE, OutboxEntry
 from cellblock.models import operations as ops
 from cellblock.models.base import Nothing
 from cellblock.models.calls import Cell, ExecuteRequest
@@ -174,13 +175,13 @@ def test_the_sweep_removes_a_dead_session_and_starts_no_gateway(world):
     one = world.controller(keeps_spare=True)
     world.run(one, "~s")
     world.host.kernels["0"].die()
-    one.backend.doubt()
+    one.backend.invalidate()
     world.loop.advance(31)
     assert "0" not in world.host.kernels
     world.run(one, "~t")
     world.host.kernels["1"].die()
     world.host.crash()
-    one.backend.doubt()
+    one.backend.invalidate()
     world.loop.advance(400, step=5)
     assert (world.host.api, world.host.starts) == (None, 1)
     assert [world.run(one, name).state for name in ("~s", "~t")] == ["lost", "lost"]
@@ -535,6 +536,114 @@ def test_cells_that_were_skipped_are_among_those_to_send_again(world, cells, adv
     assert advice in world.do(world.controller().perform(ops.EXECUTE, request)).text
 
 
+@pytest.mark.parametrize("is_in_another_process", [False, True])
+def test_a_rescue_is_told_at_whatever_step_its_caller_is_cancelled(world, is_in_another_process):
+    one = world.controller()
+    for turns in range(25):
+        caller = world.controller() if is_in_another_process else one
+        world.run(one, "s", reset=True)
+        [kernel] = world.host.kernels.values()
+        kernel.rescue_copy = []
+        kernel.die()
+        world.loop.settle()
+        call = world.send(caller, "s")
+        world.loop.tick(turns)
+        call.cancel()
+        world.loop.advance(0.1)
+        result = world.run(caller, "s") if call.cancelled() else call.result()
+        assert result.state == "restored", turns
+
+
+def test_another_process_can_interrupt_a_first_call_that_waits_for_a_place(world):
+    one = world.controller(max_sessions=1)
+    world.begin(one, "a", "wait")
+    waiting = world.begin(one, "b", timeout=100)
+    world.do(world.controller().perform(ops.INTERRUPT, SessionRef(session="b")))
+    assert waiting.result().status == "cancelled"
+    assert not RecordStore(one.settings).path("b", ".").exists()
+
+
+def test_a_last_call_that_is_refused_does_not_end_its_session(world):
+    one = world.controller()
+    first = world.run(one, "s")
+    with pytest.raises(Conflict, match="another env"):
+        world.run(one, "s", env={"A": "1"}, keep=False)
+    assert (first.stdout, world.run(one, "s").stdout) == ("[]", "[0]")
+
+
+def test_the_notice_of_a_loss_is_not_crowded_out(world):
+    one = world.controller(max_sessions=1)
+    world.run(one, "a")
+    world.run(one, "b")
+    (world.folder / "home/modules").mkdir()
+    for number in range(12):
+        (world.folder / f"home/modules/{number}.py").write_bytes(b"\xff")
+    result = world.run(one, "a")
+    assert (result.state, result.notices[0].code) == ("lost", "variables_lost")
+
+
+def finish_with_report(world, call, **report):
+    """End a `wait` cell as if the gateway, or the cell's own code, had sent this report."""
+    [kernel] = (each for each in world.host.kernels.values() if each.cell)
+    kernel.cell[1].say(REPORT_MESSAGE, report)
+    world.release()
+    for _ in range(100_000):  # Files are stored in threads, which run by the real clock.
+        if call.done():
+            break
+        world.loop.call_soon(time.sleep, 0.0001)
+        world.loop.settle()
+    return call.result()
+
+
+A_FILE = [OutboxEntry("a.txt", 1, 1, is_sent=True), OutboxEntry("a.txt", 1, 1, follows=1)]
+
+
+def test_artifacts_are_collected_from_a_gateway_that_once_answered_late(world):
+    call = world.begin(world.controller(), None, "wait")
+    world.host.api.is_silent, world.host.outbox = True, A_FILE
+    result = finish_with_report(world, call, outbox_stamp="1")
+    assert [artifact.name for artifact in result.artifacts] == ["a.txt"]
+
+
+def test_a_file_that_a_full_disk_refused_is_stored_by_the_next_call(world):
+    one, world.host.outbox = world.controller(), A_FILE
+    with mock.patch("cellblock.artifacts.drafts.Draft.write", side_effect=OSError(28, "full")):
+        result = finish_with_report(world, world.begin(one, "s", "wait"), outbox_stamp="1")
+    assert [notice.code for notice in result.notices] == ["file_not_saved"]
+    result = finish_with_report(world, world.begin(one, "s", "wait"), outbox_stamp="1")
+    assert [artifact.name for artifact in result.artifacts] == ["a.txt"]
+
+
+def test_a_name_that_is_listed_again_and_again_counts_towards_the_limit_on_files(world):
+    world.host.outbox = [OutboxEntry("a.txt", 1, 1)] * (MAX_OUTBOX_FILES + 1)
+    result = finish_with_report(
+        world, world.begin(world.controller(), "s", "wait"), outbox_stamp="1"
+    )
+    assert f"more than {MAX_OUTBOX_FILES} files" in result.text
+
+
+@pytest.mark.parametrize(
+    "report", [{"outbox_stamp": "x" * 100_000}, {"rescue_stopped": {"obstacle": "x" * 100_000}}]
+)
+def test_a_report_that_code_forges_swells_neither_the_result_nor_the_record(world, report):
+    one = world.controller()
+    result = finish_with_report(world, world.begin(one, "s", "wait"), **report)
+    assert result.ok and len(result.text) < 5000
+    assert RecordStore(one.settings).path("s", ".").stat().st_size < 5000
+
+
+def test_a_kernel_that_is_stale_for_ever_is_given_up(world):
+    world.host.setup_report = {"is_stale": True}
+    with pytest.raises(GatewayError, match="could not be set up"):
+        world.do(world.controller().perform(ops.EXECUTE, ExecuteRequest(cells=[Cell("ok 1")])))
+    assert not world.host.kernels
+
+
+def test_a_garbled_report_on_a_kernel_s_setup_is_ignored(world):
+    world.host.setup_report = 5
+    assert world.run(world.controller(), "s").ok
+
+
 class Pools(RuleBasedStateMachine):
     """Each rule is followed by a few turns of the loop, so the next one lands at any `await`."""
 
@@ -550,7 +659,7 @@ class Pools(RuleBasedStateMachine):
             self.world.controller(keeps_spare, max_sessions=2, idle_timeout=20, sweep_interval=4)
             for keeps_spare in (True, False)
         ]
-        self.calls, self.chores = [], []
+        self.calls, self.interrupts = [], []
         self.expected = {}  # For each session, cells whose variables its callers rely on.
         self.faults = self.host.faults
         self.look_at_all()
@@ -614,7 +723,7 @@ class Pools(RuleBasedStateMachine):
     @rule(side=sides, name=st.sampled_from("ab"), turns=turns)
     def interrupt(self, side, name, turns):
         asked = self.controllers[side].perform(ops.INTERRUPT, SessionRef(session=name))
-        self.chores.append(self.loop.create_task(asked))
+        self.interrupts.append(self.loop.create_task(asked))
         self.loop.tick(turns)
 
     @rule(event=st.sampled_from(["finish", "die", "hang_up"]), pick=picks, turns=turns)
@@ -687,7 +796,7 @@ class Pools(RuleBasedStateMachine):
             assert len(self.host.kernels) <= 2 * 2 + 1, "more kernels than the limits allow"
             self.loop.advance(30, step=2)
             assert not self.host.kernels, "a kernel has leaked"
-            assert all(isinstance(c.exception(), NotFound | None) for c in self.chores)
+            assert all(isinstance(c.exception(), NotFound | None) for c in self.interrupts)
             self.nothing_has_gone_wrong()
 
 

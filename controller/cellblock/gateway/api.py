@@ -127,6 +127,8 @@ class Api:
                 ping_interval=None,  # The heartbeat does this, and is not fooled by back-pressure.
                 max_size=MAX_MESSAGE_BYTES,
                 max_queue=8,
+                # A send must not wait for a gateway that is paused: no deadline is running yet.
+                write_limit=MAX_MESSAGE_BYTES,
                 **route,
             )
         except InvalidStatus as error:

@@ -125,9 +125,8 @@ class Execution:
             case "execute_result" | "display_data" | "update_display_data" as kind:
                 display_id = _typed(content.get("transient") or {}, dict).get("display_id")
                 metadata = _typed(content.get("metadata") or {}, dict)
-                yield Shown(
-                    kind, _typed(content["data"], dict), metadata, display_id and str(display_id)
-                )
+                data = _typed(content["data"], dict)
+                yield Shown(kind, data, metadata, str(display_id) if display_id else None)
             case "comm_msg":
                 # This is how ipywidgets' `Output` begins and ends taking a cell's output.
                 match content:

@@ -6,6 +6,8 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Self
 
+from pydantic_core import to_json
+
 from cellblock.cancellation import Stop
 from cellblock.errors import GatewayError
 from cellblock.gateway import protocol
@@ -16,6 +18,8 @@ from cellblock.kernel.connection import Connection
 from cellblock.kernel.execution import Execution, Output
 
 DRAINED_OUTPUTS = 16
+# A cell can send a report of its own, and what a report holds is stored and shown.
+MAX_REPORT_BYTES = 16 << 10
 END_OF_INPUT = "\x04"  # ipykernel turns this reply into EOFError.
 
 
@@ -86,8 +90,9 @@ class RunningCell:
         if message is None:
             self.execution.disconnected = True
         elif message.kind == protocol.REPORT_MESSAGE:
-            with suppress(GatewayError):
-                self.report = parse(CellReport, message.content)
+            if len(to_json(message.content)) <= MAX_REPORT_BYTES:
+                with suppress(GatewayError):
+                    self.report = parse(CellReport, message.content)
         else:
             self._outputs += self.execution.receive(message)
             if message.kind == "input_request":

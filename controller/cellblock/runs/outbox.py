@@ -30,23 +30,26 @@ class Outbox:
         self._ids: dict[str, str] = {}
         self._name = ""
         self._draft: Draft | None = None  # Of the file `_name`, while its content comes.
+        self._has_left_a_file = False
 
     async def collect(self, stamp: str | None) -> None:
         """`stamp` is the one in the gateway's report on the last cell, if there was a report."""
         kernel, record = self._session.kernel, self._session.record
-        if not kernel or kernel.gateway.api.is_silent:
+        # A gateway that has just reported is answering, however late an earlier answer was.
+        if not kernel or (stamp is None and kernel.gateway.api.is_silent):
             return
         if kernel.gateway.can(Capability.ARTIFACTS) and stamp == record.outbox_stamp:
             return
         known = {name: (file.size, file.changed) for name, file in record.collected.items()}
         request = OutboxRequest(record.outbox, known, self._room)
-        self._seen, self._ids = {}, dict(record.collected_ids)
+        self._seen, self._ids, listed = {}, dict(record.collected_ids), 0
         try:
             async with aclosing(read_outbox(kernel.gateway, kernel.id, request)) as entries:
                 async for entry, content in entries:
                     if content:
                         self._write(content)
-                    elif len(self._seen) < MAX_OUTBOX_FILES:
+                    elif listed < MAX_OUTBOX_FILES:
+                        listed += 1
                         await self._begin_file(entry, known.get(entry.name))
                     else:
                         self._not_saved("", f"it holds more than {MAX_OUTBOX_FILES} files")
@@ -58,7 +61,9 @@ class Outbox:
                 self._not_saved("", getattr(error, "strerror", None) or str(error).rstrip("."))
             stamp, self._seen = None, record.collected | self._seen
         ids = {name: self._ids[name] for name in self._seen if name in self._ids}
-        self._session.note_collected("unknown" if stamp is None else stamp, self._seen, ids)
+        if stamp is None or self._has_left_a_file:
+            stamp = "unknown"  # No report has this one, so the next call looks again.
+        self._session.note_collected(stamp, self._seen, ids)
 
     async def _begin_file(self, entry: OutboxEntry, known: tuple[int, int] | None) -> None:
         await self._end_file()
@@ -72,6 +77,7 @@ class Outbox:
         try:
             self._draft = self._store.draft(_shown(entry.name), mime)
         except OSError as error:
+            self._leave_for_next_call()
             self._not_saved(entry.name, str(error.strerror))
 
     def _write(self, content: bytes) -> None:
@@ -100,8 +106,12 @@ class Outbox:
     def _discard(self) -> None:
         if self._draft:
             self._draft.discard()
-            self._seen.pop(self._name, None)  # The next call tries it again.
+            self._leave_for_next_call()
         self._draft = None
+
+    def _leave_for_next_call(self) -> None:
+        self._seen.pop(self._name, None)
+        self._has_left_a_file = True
 
     def _not_saved(self, name: str, why: str) -> None:
         """With no name, it is about the folder."""

@@ -13,6 +13,9 @@ class Cause(NamedTuple):
     words: str  # They may quote sandboxed code.
 
 
+# The codes of the notices that give the cause of a result's `state`.
+ABOUT_VARIABLES = ("variables_lost", "variables_restored")
+
 GATEWAY_GONE = Cause("gateway_gone", "the gateway was stopped or replaced")
 OTHER_GATEWAY = Cause(
     "other_gateway", "the session was started on another gateway, with other settings"

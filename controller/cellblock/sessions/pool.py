@@ -65,10 +65,15 @@ class Pool:
                 session.load()
                 session.lock.forward_interrupts(stop)
                 session.is_one_off = name is None or is_one_off
+                had_kernel, calls = session.record.kernel is not None, session.record.calls
                 try:
                     self._require_open()
                     with self._closing.watched(stop.set):
                         yield session
+                except CellblockError:
+                    if had_kernel and session.record.calls == calls:
+                        session.is_one_off = False  # What was refused changes nothing.
+                    raise
                 finally:
                     await self._put_back(session)
             finally:

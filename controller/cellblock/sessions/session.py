@@ -5,7 +5,7 @@ import time
 from contextlib import suppress
 from typing import Any
 
-from cellblock.cancellation import Stop
+from cellblock.cancellation import Stop, to_the_end
 from cellblock.errors import Conflict, GatewayError
 from cellblock.gateway.protocol import Capability, ExecutionOptions, Position
 from cellblock.kernel.execution import UNEXPLAINED
@@ -51,8 +51,10 @@ class Session:
     def load(self) -> None:
         """Catch up with what other processes have done. Raises `StorageError`."""
         stored = self._file.read_if_changed() if self._file else None
-        if stored is None:
+        if not self._file or stored is None:
             return
+        if stored.is_blank:
+            self._file.write(stored)  # Or no other process could find its call, to interrupt it.
         is_same_kernel = (stored.turn, stored.kernel) == (self.record.turn, self.record.kernel)
         if not is_same_kernel:
             self.disconnect()
@@ -68,9 +70,12 @@ class Session:
             self._file.write(self.record)
 
     def add_notice(self, notice: Notice, state: State = "kept") -> None:
-        """For the next result. A loss outranks a restore."""
-        notices = dict.fromkeys([*self.record.notices, notice])
-        self.record.notices = list(notices)[-MAX_PENDING_NOTICES:]
+        """For the next result. A loss outranks a restore, and other notices displace neither."""
+        notices = list(dict.fromkeys([*self.record.notices, notice]))
+        if len(notices) > MAX_PENDING_NOTICES:
+            others = [each for each in notices if each.code not in losses.ABOUT_VARIABLES]
+            notices.remove((others or notices)[0])
+        self.record.notices = notices
         if state != "kept" and self.record.state != "lost":
             self.record.state = state
         if state != "kept":
@@ -133,8 +138,15 @@ class Session:
         return self.kernel
 
     async def reconnect(self) -> None:
-        """Find out how the kernel stands. The session is left IDLE, or with NO_KERNEL."""
+        """Find out how the kernel stands. The session is left IDLE, or with NO_KERNEL.
+
+        A cancellation waits for this: a rescue that was cut short would have happened, untold.
+        """
         self._observe()
+        if self.state not in (SessionState.IDLE, SessionState.NO_KERNEL):
+            await to_the_end(self._reconnect())
+
+    async def _reconnect(self) -> None:
         match self.state:
             case SessionState.DEAD:
                 await self._recover_between_calls()

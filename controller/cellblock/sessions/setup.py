@@ -33,6 +33,8 @@ logger = logging.getLogger(__name__)
 T = TypeVar("T")
 
 DESCRIPTORS_PER_CALL = 8
+# A kernel whose preloaded libraries are stale starts afresh. Once is enough for an honest one.
+MAX_FRESH_STARTS = 3
 AT_ONCE = "python3-now"  # Our gateway forks this kernel even while it is still preloading.
 
 
@@ -172,8 +174,13 @@ class KernelSetup:
         env = self.backend.environment(record.cwd) | record.env
         ready, options = Ready(kernel), options_for(record)
         with log.phase("session"):
-            while (report := await self._enter(ready, record, cwd, env, options)).get("is_stale"):
+            for _ in range(MAX_FRESH_STARTS):
+                report = await self._enter(ready, record, cwd, env, options)
+                if not report.get("is_stale"):
+                    break
                 await self._run(kernel, prelude.installation())
+            else:
+                raise GatewayError("A new kernel could not be set up: it starts again and again.")
             for index, module in enumerate(modules):
                 if not module.problem:
                     modules[index] = module._replace(problem=await self._load(kernel, module))
@@ -208,8 +215,9 @@ class KernelSetup:
         ready.sender = execution.sender
         report: dict[str, Any] = {}
         for output in outputs:
-            if isinstance(output, Shown):
-                report.update(output.data.get(prelude.SETUP_REPORT, {}))
+            sent = output.data.get(prelude.SETUP_REPORT) if isinstance(output, Shown) else None
+            if isinstance(sent, dict):
+                report.update(sent)
         return report
 
     async def _load(self, kernel: Kernel, module: Module) -> str | None:
