@@ -169,3 +169,9 @@ def test_real_notebooks_give_what_they_give_in_a_stock_kernel(compared, test_dat
         put(compared, name, [cell.source for cell in cells if cell.cell_type == "code"])
     run_in_stock(compared, names)
     assert [pair for name in names for pair in differences(compared, name)] == []
+
+
+def test_the_first_kernel_can_be_interrupted_while_libraries_are_preloaded(open_box):
+    box = open_box(preload=["statsmodels.api", "sklearn.ensemble", "seaborn", "sympy", "nltk"])
+    result = box.run("import time; time.sleep(60)", timeout=1)
+    assert (result.status, result.state) == ("timeout", "kept")

@@ -9,6 +9,8 @@ import traceback
 from collections import deque
 from collections.abc import Callable
 from functools import partial
+from types import SimpleNamespace
+from typing import Any
 
 from cellblock_gateway.forkserver import folders
 from cellblock_gateway.kernel import forksafety
@@ -49,15 +51,19 @@ class Preloader:
         self._before = set(sys.modules)
         self._settle()
 
-    def step(self) -> None:
+    def step(self, meanwhile: Callable[[], None]) -> None:
+        """A step can take seconds, so `meanwhile` is called before each module that it imports."""
         from cellblock_gateway.kernel.shell import Shell
 
+        finder: Any = SimpleNamespace(find_spec=lambda *_: meanwhile())  # It finds nothing.
+        sys.meta_path.insert(0, finder)
         try:
             # As in a cell, `get_ipython` is a builtin. pandas picks its display options by that.
             with Shell.instance().builtin_trap:
                 self.steps.popleft()()
         except Exception:
             traceback.print_exc()  # A cell that imports it gets the same error.
+        sys.meta_path.remove(finder)
         self._settle()
 
     def _settle(self) -> None:

@@ -8,6 +8,7 @@ import socket
 import sys
 import time
 import warnings
+from collections import deque
 from contextlib import suppress
 from typing import NamedTuple
 
@@ -58,6 +59,7 @@ class ForkServer:
         shared_memory: SharedMemory,
     ) -> None:
         self._gateway = Channel(link)
+        self._requests: deque[tuple[int, Request]] = deque()
         self._preloader = preloader
         self._janitor = janitor
         self._shared_memory = shared_memory
@@ -76,14 +78,17 @@ class ForkServer:
         signal.set_wakeup_fd(alarm, warn_on_full_buffer=False)
         next_patrol, preload_by = 0.0, time.monotonic() + FIRST_KERNEL_SECONDS
         while True:
-            while packet := self._gateway.poll():
-                number, request = fork_requests.decode(packet[0])
+            self._read_requests()
+            while self._requests:
+                number, request = self._requests.popleft()
                 if not isinstance(request, ForkKernel):
                     self._answer(number, request)
                 elif descriptors := self._fork(request):
                     signal.set_wakeup_fd(-1)
                     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
-                    for descriptor in (wake_up, alarm, self._gateway.socket.detach()):
+                    of_later_kernels = self._gateway.take_descriptors(sys.maxsize)
+                    link = self._gateway.socket.detach()
+                    for descriptor in (wake_up, alarm, link, *of_later_kernels):
                         os.close(descriptor)
                     self._janitor.close()
                     return request, descriptors
@@ -98,7 +103,17 @@ class ForkServer:
             if wake_up in readable:
                 os.read(wake_up, 1 << 16)
             elif self._preloader.steps and not readable and may_preload:
-                self._preloader.step()
+                self._preloader.step(self._read_requests)
+
+    def _read_requests(self) -> None:
+        """A signal is sent at once, even in the middle of preloading: the first kernel is running
+        by then, and would be killed if its interrupt came late. Other requests wait their turn."""
+        while packet := self._gateway.poll():
+            number, request = fork_requests.decode(packet[0])
+            if isinstance(request, Signal):
+                self._answer(number, request)
+            else:
+                self._requests.append((number, request))
 
     def _answer(self, number: int, request: Request) -> None:
         answer = None
@@ -132,7 +147,7 @@ class ForkServer:
         # Only the very first kernel may hurry, since it then has to load its own libraries.
         in_a_hurry = request.in_a_hurry and request.tag == process_tags.FIRST - 1
         while self._preloader.steps and not in_a_hurry:
-            self._preloader.step()
+            self._preloader.step(self._read_requests)
         descriptors = self._gateway.take_descriptors(3)
         try:
             with warnings.catch_warnings(action="ignore"):  # Of threads that OpenBLAS has ended.
