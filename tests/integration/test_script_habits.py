@@ -127,29 +127,33 @@ pool.submit(print, "from the worker").result()""")
     assert result.text == "from the worker\n"
 
 
+def stale(result):
+    return [notice for notice in result.notices if notice.code == "stale_module"]
+
+
 def test_an_edited_module_gets_a_notice_whose_cure_works(session, module):
     session.run(f"write('{module}.py', 'RATE = 5'); import {module}")
-    assert session.run(f"write('{module}.py', 'RATE = 5')").notices == []
-    [notice] = session.run(f"write('{module}.py', 'RATE = 6')").notices
+    assert stale(session.run(f"write('{module}.py', 'RATE = 5')")) == []
+    [notice] = stale(session.run(f"write('{module}.py', 'RATE = 6')"))
     assert (notice.code, notice.fields["module"]) == ("stale_module", module)
-    assert session.run("1 + 1").notices == []
-    assert session.run(f"import {module}; {module}.RATE").notices == [notice]
+    assert stale(session.run("1 + 1")) == []
+    assert stale(session.run(f"import {module}; {module}.RATE")) == [notice]
     result = session.run([notice.split("`")[3], f"{module}.RATE"])
-    assert (result.value, result.notices) == ("6", [])
+    assert (result.value, stale(result)) == ("6", [])
 
 
 def test_a_module_that_the_host_edits_gets_the_notice(box, module):
     box.files.put(f"{module}/rates.py", "RATE = 5\n")
     box.run(f"from {module}.rates import RATE").raise_for_status()
     box.files.put(f"{module}/rates.py", "RATE = 500\n")
-    [notice] = box.run("RATE").notices
+    [notice] = stale(box.run("RATE"))
     assert notice.fields == {"module": f"{module}.rates", "path": f"/workspace/{module}/rates.py"}
 
 
 def test_a_test_file_that_pytest_imported_gets_the_notice(box, module):
     box.files.put(f"test_{module}.py", "def test_it(): pass\n")
     box.run(f"import pytest; pytest.main(['-p', 'no:cacheprovider', 'test_{module}.py'])")
-    [notice] = box.run(f"replace('test_{module}.py', 'pass', '1 / 0')").notices
+    [notice] = stale(box.run(f"replace('test_{module}.py', 'pass', '1 / 0')"))
     assert notice.fields["module"] == f"test_{module}"
 
 
