@@ -9,7 +9,6 @@ import traceback
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from itertools import pairwise
-from types import ModuleType
 
 from cellblock_gateway import egress
 from cellblock_gateway.lists import split_list
@@ -22,10 +21,6 @@ GATEWAY_HOME = "/private/gateway"
 def run_gateway(
     fork_server: socket.socket, command_server: socket.socket, keeper: socket.socket
 ) -> None:
-    # Kernel Gateway imports these two to read a seed notebook and to pick a port. Ours has neither,
-    # and starts sooner with a blank in their place.
-    blank = sys.modules["nbformat"] = sys.modules["jupyter_server.serverapp"] = ModuleType("blank")
-    vars(blank)["random_ports"] = None
     os.mkdir(GATEWAY_HOME, 0o700)
     os.environ.update(HOME=GATEWAY_HOME, TMPDIR=GATEWAY_HOME)  # Code can write in /tmp.
 
