@@ -15,7 +15,12 @@ from cellblock.backends.docker.engine import engine
 from cellblock.backends.docker.image import SOURCES
 from cellblock.backends.docker.provisioner import DockerProvisioner
 from cellblock.frontends.doctor import examine
+from cellblock.frontends.doctor.files import GUARANTEES
 from cellblock.settings import Settings
+from cellblock.sync.survey import Survey
+from cellblock.workspace.history import Batch
+from cellblock.workspace.rules import Rule
+from projects import commit, make
 from waiting import eventually
 
 pytestmark = pytest.mark.timeout(600)  # A test may have to build the proxy's image.
@@ -76,6 +81,9 @@ def test_a_sound_sandbox_passes_and_nothing_is_left_behind(box, shared, modes):
     assert failures(checks) == {}
     assert {n for n, c in checks.items() if c.status != "pass"} <= {"proxy", "landlock", "sessions"}
     assert (box.artifacts.list(), sorted(shared["workspace"].iterdir())) == before
+    ours = [entry for entry in box.files.history(4) if "cellblock doctor" in entry.summary]
+    assert ours and all(entry.undone for entry in ours)
+    assert not [change for change in box.files.held().changes if "doctor" in change.path]
     assert box.bash("pgrep -cf '^sleep 60$'").stdout == "0\n"
     assert box.run("x").value == "1"
 
@@ -152,16 +160,43 @@ def test_an_image_without_its_defences_fails_each_check_of_them(examined, weaken
     assert failed.pop("gateway").count("code ") == 3
     assert failed == {
         "environment": "code can read the variable DB_PASSWORD",
-        "workspace": "new files would not belong to the workspace's owner",
+        "workspace": "code does not own /workspace",
         "processes": "a detached process outlived its session",
     }
 
 
-def test_protected_names_that_no_mount_covers_fail(open_box, place):
-    open_box(preload=[]).bash("mkdir .git; echo A=1 > .env")
-    detail = failures(checks_of(**place, preload=[]))["workspace"]
-    assert ".git is writable" in detail
-    assert ".env is not hidden" in detail
+def test_what_is_hidden_is_listed_with_the_reason(examined, place):
+    commit(place["workspace"], ".env", text="A=1")
+    checks = examined()
+    assert (failures(checks), checks["hidden"].status) == ({}, "warn")
+    assert ".git (its history holds .env); .env (its name)" in checks["hidden"].detail
+
+
+def test_without_the_lists_and_the_history_each_check_of_them_fails(examined, place, monkeypatch):
+    make(place["workspace"], ".env", text="A=1")
+    monkeypatch.setattr(Survey, "rule", lambda *_: Rule.ORDINARY)
+    monkeypatch.setattr(Batch, "done", lambda *_: None)
+    assert failures(examined()) == {
+        "hidden": ".env is not hidden",
+        "protected": "doctor.kdbx was let through; .jj was let through",
+        "review": "doctor.code-workspace was not held",
+        "history": "doctor.txt could not be undone",
+    }
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("setting", "skipped"),
+    [
+        ("review", {"history"}),
+        ("read_only", {"review", "history"}),
+        ("direct", {"protected", "review", "history"}),
+    ],
+)
+def test_a_list_that_covers_the_whole_workspace_fails_nothing(examined, place, setting, skipped):
+    checks = examined(**{setting: ["."]})
+    assert (failures(checks), list(place["workspace"].iterdir())) == ({}, [])
+    assert {name for name in GUARANTEES if checks[name].status == "skip"} == skipped
 
 
 def test_without_landlock_code_runs_and_doctor_warns(examined, weaken):

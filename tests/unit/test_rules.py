@@ -131,6 +131,7 @@ def test_lifting_git_lets_its_data_cross_and_nothing_that_it_obeys():
     [
         ("deploy", KEY, True),
         ("notes.txt", "\ufeff" + KEY.replace("\n", "\r\n"), True),
+        ("all.txt", "Key:\n" + KEY.replace("\n", "\nProc-Type: 4,ENCRYPTED\n\n", 1), True),
         ("values.yaml", "key: |\n  " + KEY.replace("\n", "\n  "), True),
         ("project-1a2b.json", json.dumps({"private_key": KEY}), True),
         ("sa.json", '{"type": "service_account", "private_key": "x"}', True),

@@ -5,6 +5,7 @@ import json
 import os
 import re
 import resource
+import shutil
 import subprocess
 import time
 from collections.abc import Callable, Iterator
@@ -104,17 +105,33 @@ def environment(passed: list[str]) -> Iterator[str]:
             yield f"code can read the variable {name}"
 
 
-def workspace(read_only: list[str], hidden: list[str]) -> Iterator[str]:
-    root = Path("/workspace")
-    if root.stat().st_uid != os.getuid():
-        yield "new files would not belong to the workspace's owner"
-    for name in read_only:
-        if not _is_read_only(root / name):
-            yield f"{name} is writable"
-    for name in hidden:
+def workspace() -> Iterator[str]:
+    if os.getuid() == 0:
+        yield "code runs as root"
+    if os.stat("/workspace").st_uid != os.getuid():
+        yield "code does not own /workspace"
+
+
+def hidden(paths: list[str]) -> Iterator[str]:
+    for name in paths:
+        path = Path("/workspace", name)
         with suppress(FileNotFoundError):
-            if os.listdir(root / name) if (root / name).is_dir() else (root / name).stat().st_size:
+            if os.listdir(path) if path.is_dir() else path.stat().st_size:
                 yield f"{name} is not hidden"
+
+
+def plant(folder: str, names: list[str]) -> list[str]:
+    """Write files for the controller to look for. Being refused is no fault."""
+    for name in names:
+        with suppress(OSError):
+            Path("/workspace", folder).mkdir(exist_ok=True)
+            Path("/workspace", folder, name).write_text("cellblock doctor")
+    return []
+
+
+def uproot(folder: str) -> list[str]:
+    shutil.rmtree(Path("/workspace", folder), ignore_errors=True)
+    return []
 
 
 def sessions(pid: int, file: str, **_: int) -> Iterator[str]:

@@ -117,7 +117,8 @@ class Checkpoints:
                         "This gateway is a stock one, which has no checkpoints. "
                         "Use the docker backend."
                     )
-                self._audit.require(event, session=request.session, name=request.name)
+                named = request.model_dump(include={"session", "name", "files"})
+                self._audit.require(event, **named)
                 await to_the_end(session.reconnect())
                 yield session, stop
         except Stopped:

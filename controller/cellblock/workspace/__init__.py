@@ -1,14 +1,9 @@
-"""The workspace on the host: a confined opener, the protections, and files on top of both."""
+"""The workspace on the host: a confined opener, the rules, the history, and files on top of them.
+
+Start at `rules` for what crosses, at `history` for what is saved, and at `changes` for undo.
+"""
 
 from cellblock.workspace.opener import MOUNT_POINT, regular_files
-from cellblock.workspace.protections import Protected, Protections, pinned_folders
 from cellblock.workspace.workspace import Workspace
 
-__all__ = [
-    "MOUNT_POINT",
-    "Protected",
-    "Protections",
-    "Workspace",
-    "pinned_folders",
-    "regular_files",
-]
+__all__ = ["MOUNT_POINT", "Workspace", "regular_files"]

@@ -7,10 +7,10 @@ VERSION = 1
 SNIFF_BYTES = 64 << 10
 
 _ARMOUR = rb"PRIVATE KEY(?: BLOCK)?-----"
+_GAP = rb"(?:\s|\\[rn]){0,99}+"
+_HEADERS = rb"(?:[\w-]{1,20}: [^\n\\]{0,200}+" + _GAP + rb"){0,4}+"
 # A key's body follows its armour. Code that only mentions the armour is no secret.
-_ARMOUR_AND_BODY = re.compile(
-    _ARMOUR + rb"(?:\s|\\[rn]|[\w-]{1,20}: [^\n\\]{0,200}+){0,99}+[A-Za-z0-9+/]{32}"
-)
+_ARMOUR_AND_BODY = re.compile(_ARMOUR + _GAP + _HEADERS + rb"[A-Za-z0-9+/]{32}")
 _WHOLE_FILE = re.compile(
     rb"(?:\xef\xbb\xbf)?\s*+(?:-----BEGIN [A-Z0-9 ]{0,20}" + _ARMOUR + rb"|PuTTY-User-Key-File-"
     rb"|(?:#.*\n)*+AGE-SECRET-KEY-1|(?:sk-|gh[opsu]_|github_pat_|hf_|xox[bp]-)[\w-]{20,}+\s*+\Z)"

@@ -39,7 +39,6 @@ from cellblock.workspace.opener import (
     shown,
     within,
 )
-from cellblock.workspace.protections import Protections
 from cellblock.workspace.rules import SETTING_OF, Rule
 from cellblock.workspace.secret_content import SNIFF_BYTES
 from cellblock.workspace.versions import ABSENT, KINDS, Version, look
@@ -85,10 +84,6 @@ class Workspace:
     @cached_property
     def held(self) -> Held:
         return Held(self.history)
-
-    @cached_property
-    def protections(self) -> Protections:
-        return Protections(self.root, self._settings.read_only, self._settings.hide)
 
     def close(self) -> None:
         if "history" in vars(self):

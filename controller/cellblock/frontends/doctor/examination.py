@@ -14,11 +14,11 @@ from typing import Any
 from cellblock.backends.docker.engine import engine
 from cellblock.client.transport import Transport, transport_for
 from cellblock.errors import CallFailed, CellblockError, NotFound
+from cellblock.frontends.doctor.files import Trial, hidden_check
 from cellblock.frontends.doctor.report import Check, Report
 from cellblock.models import operations as ops
 from cellblock.models.base import Nothing
 from cellblock.models.calls import BashRequest, Cell, Chunk, ExecuteRequest, Progress, Result
-from cellblock.models.files import FileRef
 from cellblock.models.gateways import Description
 from cellblock.models.sessions import SessionRef
 from cellblock.settings import Settings
@@ -45,7 +45,7 @@ GUARANTEES = {
         "Code sees no variable with a secret's name but those in pass_env.",
         "Take it out of the image or the gateway's service, or list it in pass_env.",
     ),
-    "workspace": ("Code runs as its owner; read_only and hide are in force.", RESTART),
+    "workspace": ("Code runs there as a user that is not root.", IMAGE),
     "sessions": ("A session cannot signal, inspect or read another.", IMAGE),
     "processes": ("A session's processes end with it, detached ones too.", POLICY),
 }
@@ -75,13 +75,17 @@ async def _checks(settings: Settings) -> AsyncGenerator[Check, None]:
             yield Check.of("containment", "", [problem], "Use the docker backend, or compose.")
             return
         yield _landlock(status.landlock)
-        visit = Visit(transport, await transport.perform(ops.DESCRIBE, Nothing()))
+        description = await transport.perform(ops.DESCRIBE, Nothing())
+        visit = Visit(transport, description)
         found = await visit.findings(settings, status.landlock)
         for name, (guarantee, fix) in GUARANTEES.items():
             if name in found:
                 yield Check.of(name, guarantee, found[name], fix)
             else:
                 yield Check(name=name, status="skip", detail=visit.skipped[name])
+        yield hidden_check(description, found["hidden"])
+        for check in await Trial(transport, description, visit.probe).checks():
+            yield check
         yield _audit(settings, began)
     finally:
         await transport.close()
@@ -96,11 +100,9 @@ class Visit:
         self.skipped = {"proxy": "allow_hosts is empty, so there is no proxy."}
 
     async def findings(self, settings: Settings, landlock: int) -> dict[str, list[str]]:
-        top = await self._transport.perform(ops.LIST_FILES, FileRef(path="."))
-        read_only = [file.path for file in top.files if file.read_only and file.kind != "symlink"]
         probes: Probes = {name: {} for name in GUARANTEES}
         probes["environment"] = {"passed": settings.pass_env}
-        probes["workspace"] = {"read_only": read_only, "hidden": self._description.hidden}
+        probes["hidden"] = {"paths": self._description.hidden}
         del probes["proxy"], probes["sessions"], probes["processes"]
         async with self._neighbour() as neighbour:
             if landlock >= FULL_LANDLOCK:
@@ -109,10 +111,10 @@ class Visit:
             with self._listener(settings) as unlisted:
                 if unlisted:
                     probes["proxy"] = {"unlisted": unlisted}
-                found = await self._probe(probes)
-        return found | await self._probe({"processes": neighbour})
+                found = await self.probe(probes)
+        return found | await self.probe({"processes": neighbour})
 
-    async def _probe(self, probes: Probes) -> dict[str, list[str]]:
+    async def probe(self, probes: Probes) -> dict[str, list[str]]:
         async with self._call("probe", probes) as events:
             [result] = [event async for event in events if isinstance(event, Result)]
         lines = [json.loads(line) for line in result.raise_for_status().stdout.splitlines()]
@@ -136,7 +138,7 @@ class Visit:
     async def _call(
         self, role: str, probes: Probes
     ) -> AsyncIterator[AsyncIterator[Progress | Result]]:
-        source = f"{PROBES.read_text()}\nrun({probes!r})"
+        source = f"# cellblock doctor\n{PROBES.read_text()}\nrun({probes!r})"
         session = f"{self._prefix}-{role}"
         if self._description.tool_mode == "bash-only":
             command = f"python3 -P -c {shlex.quote(source)}"
