@@ -1,6 +1,6 @@
-"""Each feature as a chore of a given size, spelled for each front door.
+"""Each feature as a workload of a given size, spelled for each front door.
 
-A chore's function sets the workspace and the session up, through a sandbox of its own. The inputs
+A workload's function sets the workspace and the session up, through a sandbox of its own. The inputs
 are seeded, and unlike those of the other measures: wide characters, colours, tables, many files.
 """
 
@@ -13,12 +13,12 @@ from typing import Any
 
 from cellblock import AsyncSandbox
 
-SESSION = "chores"
+SESSION = "workloads"
 WORDS = ["größe", "naïve", "温度", "данные", "loss", "epoch", "0.25", "✓", "user_id", "2031-04-05"]
 
 
 @dataclass
-class Chore:
+class Workload:
     """`says` must be in the answer. A door that lacks the feature has None."""
 
     says: str
@@ -32,8 +32,8 @@ def prose(lines: int) -> list[str]:
     return [" ".join(chance.choices(WORDS, k=chance.randint(3, 20))) + "\n" for _ in range(lines)]
 
 
-def call(says: str, *cells: str) -> Chore:
-    return Chore(
+def call(says: str, *cells: str) -> Workload:
+    return Workload(
         says,
         lambda box: box.session(SESSION).run(cells),
         ("python", {"cells": [{"code": code} for code in cells], "session": SESSION}),
@@ -45,13 +45,13 @@ async def given(box: AsyncSandbox, code: str) -> Any:
     return (await box.session(SESSION).run(code)).raise_for_status()
 
 
-async def cells(_: AsyncSandbox, count: int) -> Chore:
+async def cells(_: AsyncSandbox, count: int) -> Workload:
     steps = [f"total += len(str({n}))\nf'{{total:,}} so far'" for n in range(count - 1)]
     total = sum(len(str(n)) for n in range(count - 1))
     return call(f"'{total} so far'", "total = 0", *steps)
 
 
-async def source(_: AsyncSandbox, functions: int) -> Chore:
+async def source(_: AsyncSandbox, functions: int) -> Workload:
     code = "".join(
         f'def f{n}(x):\n    """Is it?\n    """\n    return "%d" % (x + {n})\n'
         for n in range(functions)
@@ -59,54 +59,54 @@ async def source(_: AsyncSandbox, functions: int) -> Chore:
     return call(f"'{functions + 999}'", f"# Made up.\n{code}f{functions - 1}(1000)")
 
 
-async def failure(box: AsyncSandbox, depth: int) -> Chore:
+async def failure(box: AsyncSandbox, depth: int) -> Workload:
     await given(box, "def odd(n): return even(n - 1)\ndef even(n): return odd(n) if n else {}[n]")
     return call("KeyError: 0", f"even({depth // 2})")
 
 
-async def coloured_log(box: AsyncSandbox, lines: int) -> Chore:
+async def coloured_log(box: AsyncSandbox, lines: int) -> Workload:
     await box.files.put("prose.txt", "".join(prose(lines)))
     await given(box, "lines = open('prose.txt').read().splitlines()")
     code = "for n, line in enumerate(lines): print(f'\\x1b[32m{n}\\x1b[0m {line}')"
     return call(f"{lines - 1} {prose(lines)[-1].strip()}", code)
 
 
-async def progress_bar(_: AsyncSandbox, steps: int) -> Chore:
+async def progress_bar(_: AsyncSandbox, steps: int) -> Workload:
     code = f"for n in range({steps}): print(f'\\r{{n + 1}} of {steps} █', end='', flush=True)"
     return call(f"{steps} of {steps}", code)
 
 
-async def data_frame(box: AsyncSandbox, rows: int) -> Chore:
+async def data_frame(box: AsyncSandbox, rows: int) -> Workload:
     table = f"pd.DataFrame({{'key': np.arange({rows}) % 7, 'one': 1.0}})"
     await given(box, f"import numpy as np, pandas as pd; frame = {table}")
     return call(str(rows // 7), "frame.groupby('key').sum()")
 
 
-async def html_table(box: AsyncSandbox, rows: int) -> Chore:
+async def html_table(box: AsyncSandbox, rows: int) -> Workload:
     row = "f'<tr><td>{n}</td><td><b>größe</b> {n * n}</td><td>&lt;none&gt;</td></tr>'"
     await given(box, f"from IPython.display import HTML; rows = [{row} for n in range({rows})]")
     return call(f"**größe** {(rows - 1) ** 2}", "HTML(f'<table>{\"\".join(rows)}</table>')")
 
 
-async def displays(_: AsyncSandbox, count: int) -> Chore:
+async def displays(_: AsyncSandbox, count: int) -> Workload:
     return call(f"'step': {count - 1}", f"for n in range({count}): display({{'step': n}})")
 
 
-async def plots(box: AsyncSandbox, count: int) -> Chore:
+async def plots(box: AsyncSandbox, count: int) -> Workload:
     await given(box, "import numpy as np, matplotlib.pyplot as plt; np.random.seed(1)")
     draw = "plt.hist(np.random.randn(500), label='x'); plt.title(n); plt.legend(); plt.show()"
     return call("<Figure size 640x480", f"for n in range({count}): {draw}")
 
 
-async def saved_files(_: AsyncSandbox, count: int) -> Chore:
+async def saved_files(_: AsyncSandbox, count: int) -> Workload:
     save = "open(f'{os.environ[\"ARTIFACTS\"]}/{n}.bin', 'wb').write(os.urandom(20_000))"
     return call("Saved 0.bin as artifact://", f"import os\nfor n in range({count}): {save}")
 
 
-async def bash(box: AsyncSandbox, lines: int) -> Chore:
+async def bash(box: AsyncSandbox, lines: int) -> Workload:
     await box.files.put("prose.txt", "".join(prose(lines)))
     command = "cat -n prose.txt"
-    return Chore(
+    return Workload(
         f"{lines}\t",
         lambda box: box.session(SESSION).bash(command),
         ("bash", {"command": command, "session": SESSION}),
@@ -114,10 +114,10 @@ async def bash(box: AsyncSandbox, lines: int) -> Chore:
     )
 
 
-async def restore(box: AsyncSandbox, objects: int) -> Chore:
+async def restore(box: AsyncSandbox, objects: int) -> Workload:
     await given(box, f"things = [{{'n': str(n)}} for n in range({objects})]")
     await box.session(SESSION).checkpoint("full")
-    return Chore(
+    return Workload(
         "",
         lambda box: box.session(SESSION).restore("full"),
         ("session", {"action": "restore", "session": SESSION, "name": "full"}),
@@ -125,10 +125,10 @@ async def restore(box: AsyncSandbox, objects: int) -> Chore:
     )
 
 
-async def list_sessions(box: AsyncSandbox, count: int) -> Chore:
+async def list_sessions(box: AsyncSandbox, count: int) -> Workload:
     for number in range(count):
         await box.session(f"other{number}").run("")
-    return Chore(
+    return Workload(
         f"other{count - 1}",
         lambda box: box.sessions(),
         ("session", {"action": "list"}),
@@ -136,10 +136,10 @@ async def list_sessions(box: AsyncSandbox, count: int) -> Chore:
     )
 
 
-async def search_artifact(box: AsyncSandbox, megabytes: int) -> Chore:
+async def search_artifact(box: AsyncSandbox, megabytes: int) -> Workload:
     code = f"for _ in range({megabytes}): print('größe 温度 loss 0.25 step 12345678\\n' * 25_000)"
     stored = (await given(box, f"{code}\nprint('the needle')")).truncation.artifact
-    return Chore(
+    return Workload(
         f"{megabytes * 25_001 + 1}: the needle",
         lambda box: box.artifacts.read(stored, search="needle"),
         ("artifact_read", {"id": stored, "search": "needle"}),
@@ -147,19 +147,19 @@ async def search_artifact(box: AsyncSandbox, megabytes: int) -> Chore:
     )
 
 
-async def put_and_get(_: AsyncSandbox, megabytes: int) -> Chore:
+async def put_and_get(_: AsyncSandbox, megabytes: int) -> Workload:
     data = random.Random(megabytes).randbytes(megabytes * 10**6)
 
     async def there_and_back(box: AsyncSandbox) -> bool:
         await box.files.put("data.bin", data)
         return await box.files.get("data.bin") == data
 
-    return Chore("True", there_and_back)
+    return Workload("True", there_and_back)
 
 
-async def list_files(box: AsyncSandbox, count: int) -> Chore:
+async def list_files(box: AsyncSandbox, count: int) -> Workload:
     await given(box, f"for n in range({count}): write(f'many/{{n}}.csv', 'a,b')")
-    return Chore(f"many/{count - 1}.csv", lambda box: box.files.list("many"))
+    return Workload(f"many/{count - 1}.csv", lambda box: box.files.list("many"))
 
 
 async def put_notebook(box: AsyncSandbox, count: int) -> None:
@@ -172,73 +172,73 @@ async def put_notebook(box: AsyncSandbox, count: int) -> None:
         cell = {"cell_type": "code", "execution_count": n, "id": f"c{n}", "metadata": {}}
         made.append(cell | {"outputs": outputs, "source": [f"x = {n}\n", "print(x, '温度')"]})
     notebook = {"cells": made, "metadata": {}, "nbformat": 4, "nbformat_minor": 5}
-    await box.files.put("chore.ipynb", json.dumps(notebook, indent=1, ensure_ascii=False))
+    await box.files.put("workload.ipynb", json.dumps(notebook, indent=1, ensure_ascii=False))
 
 
-async def outline(box: AsyncSandbox, count: int) -> Chore:
+async def outline(box: AsyncSandbox, count: int) -> Workload:
     await put_notebook(box, count)
-    return Chore(
+    return Workload(
         f"id=c{count - 1} ",
-        lambda box: box.notebooks.read("chore.ipynb"),
-        ("notebook_read", {"notebook_path": "chore.ipynb"}),
-        ["notebook", "read", "chore.ipynb"],
+        lambda box: box.notebooks.read("workload.ipynb"),
+        ("notebook_read", {"notebook_path": "workload.ipynb"}),
+        ["notebook", "read", "workload.ipynb"],
     )
 
 
-async def edit_by_id(box: AsyncSandbox, count: int) -> Chore:
+async def edit_by_id(box: AsyncSandbox, count: int) -> Workload:
     await put_notebook(box, count)
     change = {"action": "edit", "cell_id": f"c{count - 2}", "content": "y = 1"}
-    return Chore(
+    return Workload(
         f"Replaced cell {count - 2} ",
-        lambda box: box.notebooks.edit("chore.ipynb", **change),
-        ("notebook", {"notebook_path": "chore.ipynb", **change}),
-        ["notebook", "edit", "chore.ipynb", "--id", change["cell_id"], "--content", "y = 1"],
+        lambda box: box.notebooks.edit("workload.ipynb", **change),
+        ("notebook", {"notebook_path": "workload.ipynb", **change}),
+        ["notebook", "edit", "workload.ipynb", "--id", change["cell_id"], "--content", "y = 1"],
     )
 
 
-async def move_cell(box: AsyncSandbox, count: int) -> Chore:
+async def move_cell(box: AsyncSandbox, count: int) -> Workload:
     await put_notebook(box, count)
     change = {"action": "move", "cell_index": 0, "to_index": count - 1}
-    return Chore(
+    return Workload(
         f"to position {count - 1}.",
-        lambda box: box.notebooks.edit("chore.ipynb", **change),
-        ("notebook", {"notebook_path": "chore.ipynb", **change}),
-        ["notebook", "move", "chore.ipynb", "--index", "0", "--to", str(count - 1)],
+        lambda box: box.notebooks.edit("workload.ipynb", **change),
+        ("notebook", {"notebook_path": "workload.ipynb", **change}),
+        ["notebook", "move", "workload.ipynb", "--index", "0", "--to", str(count - 1)],
     )
 
 
-async def run_one_cell(box: AsyncSandbox, count: int) -> Chore:
+async def run_one_cell(box: AsyncSandbox, count: int) -> Workload:
     await put_notebook(box, count)
     last = count - 1
-    return Chore(
+    return Workload(
         f"{last} 温度",
-        lambda box: box.notebooks.run("chore.ipynb", cell_index=last),
-        ("notebook_run", {"notebook_path": "chore.ipynb", "cell_index": last}),
-        ["notebook", "run", "chore.ipynb", "--index", str(last)],
+        lambda box: box.notebooks.run("workload.ipynb", cell_index=last),
+        ("notebook_run", {"notebook_path": "workload.ipynb", "cell_index": last}),
+        ["notebook", "run", "workload.ipynb", "--index", str(last)],
     )
 
 
-async def export(box: AsyncSandbox, count: int) -> Chore:
+async def export(box: AsyncSandbox, count: int) -> Workload:
     await box.session(SESSION).run([f"print({line!r})" for line in prose(count)], reset=True)
-    return Chore(
+    return Workload(
         f"Wrote {count} cells",
         lambda box: box.session(SESSION).export("export.ipynb", overwrite=True),
         cli=["session", "export", SESSION, "export.ipynb", "--overwrite"],
     )
 
 
-async def run_notebook(box: AsyncSandbox, count: int) -> Chore:
+async def run_notebook(box: AsyncSandbox, count: int) -> Workload:
     await put_notebook(box, count)
-    return Chore(
+    return Workload(
         f"Ran {count} of {count} ",
-        lambda box: box.notebooks.run("chore.ipynb"),
-        ("notebook_run", {"notebook_path": "chore.ipynb"}),
-        ["notebook", "run", "chore.ipynb"],
+        lambda box: box.notebooks.run("workload.ipynb"),
+        ("notebook_run", {"notebook_path": "workload.ipynb"}),
+        ["notebook", "run", "workload.ipynb"],
     )
 
 
-# A title, the usual size, and the chore.
-CHORES: list[tuple[str, int, Callable[[AsyncSandbox, int], Awaitable[Chore]]]] = [
+# A title, the usual size, and the workload.
+WORKLOADS: list[tuple[str, int, Callable[[AsyncSandbox, int], Awaitable[Workload]]]] = [
     ("A call of {} cells", 5, cells),
     ("A cell that defines {} functions", 25, source),
     ("An error {} frames deep", 20, failure),
