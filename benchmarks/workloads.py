@@ -1,7 +1,8 @@
 """Each feature as a workload of a given size, spelled for each front door.
 
-A workload's function sets the workspace and the session up, through a sandbox of its own. The inputs
-are seeded, and unlike those of the other measures: wide characters, colours, tables, many files.
+A workload's function sets the workspace and the session up, through a sandbox of its own. The
+inputs are seeded, and unlike those of the other measures: wide characters, colours, tables, many
+files.
 """
 
 import base64

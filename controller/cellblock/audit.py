@@ -26,6 +26,8 @@ def new_request_id() -> str:
 
 
 class AuditLog:
+    """Appends to `audit.jsonl` in CELLBLOCK_HOME, which any number of processes share."""
+
     def __init__(self, home: Path, backend: str, workspace: Path) -> None:
         self.path = home / "audit.jsonl"
         self._constants = {"backend": backend, "workspace": str(workspace)}

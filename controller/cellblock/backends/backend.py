@@ -53,6 +53,7 @@ class Backend(ABC):
 
     @cached_property
     def folder(self) -> Path:
+        """Where in CELLBLOCK_HOME this gateway's records are. It is made on first use."""
         return gateway_folder(self.settings.home, self.key)
 
     @property
@@ -62,6 +63,7 @@ class Backend(ABC):
 
     @cached_property
     def sync(self) -> Sync:
+        """What keeps the host's folder and this gateway's volume in step, if it has one."""
         return Sync(self.workspace, self.settings, self.volume_folder, self._reconnect)
 
     async def acquire(self) -> Gateway:

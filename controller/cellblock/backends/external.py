@@ -4,6 +4,8 @@ import asyncio
 from functools import cached_property
 from pathlib import Path
 
+from typing_extensions import override
+
 from cellblock.backends.backend import Backend, gateway_key
 from cellblock.errors import InvalidRequest
 from cellblock.gateway.api import Unreachable
@@ -17,6 +19,7 @@ class ExternalBackend(Backend):
     """It has no lock and no record, and starts and stops nothing."""
 
     @cached_property
+    @override
     def key(self) -> str:
         return gateway_key(self.settings, self.settings.gateway_url)
 
@@ -25,18 +28,22 @@ class ExternalBackend(Backend):
         """cellblock's own gateway, which has a volume, listens only on a Unix socket."""
         return private_folder(self.folder / "volume") if self._socket else None
 
+    @override
     async def health(self) -> Gateway | None:
         try:
             return await self._ask()
         except Unreachable:
             return None
 
+    @override
     async def can_stop_code(self) -> bool:
         return False
 
+    @override
     async def shutdown(self) -> bool:
         raise self._run_by_someone_else("stop gateway")
 
+    @override
     async def logs(self) -> str:
         raise self._run_by_someone_else("logs gateway")
 

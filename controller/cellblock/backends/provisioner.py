@@ -28,16 +28,20 @@ class GatewayRecord:
 
     @classmethod
     def read(cls, folder: Path) -> Self | None:
+        """The record in a gateway's folder, or None if it is missing or damaged."""
         try:
             return cls(**json.loads((folder / RECORD_NAME).read_bytes()))
         except (FileNotFoundError, NotADirectoryError, ValueError, TypeError):
             return None
 
     def write(self, folder: Path) -> None:
+        """Replace the record in one step, since others read it without the lock."""
         replace_file(folder / RECORD_NAME, json.dumps(asdict(self)).encode())
 
 
 class State(Enum):
+    """How a gateway's container or process stands, whether or not it answers."""
+
     RUNNING = auto()
     PAUSED = auto()
     ENDED = auto()
@@ -53,10 +57,12 @@ class Provisioner(ABC):
 
     @cached_property
     def key(self) -> str:
+        """The one that was given, or else the `gateway_key` of the settings and `policy`."""
         return self._given_key or gateway_key(self.settings, self.policy())
 
     @cached_property
     def folder(self) -> Path:
+        """Where in CELLBLOCK_HOME this gateway's records are. It is made on first use."""
         return gateway_folder(self.settings.home, self.key)
 
     @cached_property

@@ -5,6 +5,8 @@ import logging
 import secrets
 from pathlib import Path
 
+from typing_extensions import override
+
 from cellblock.backends.backend import Backend
 from cellblock.backends.provisioner import RECORD_NAME, GatewayRecord, Provisioner, State
 from cellblock.errors import GatewayError
@@ -45,21 +47,26 @@ class SharedBackend(Backend):
         self._others: dict[str, Backend] = {}
 
     @property
+    @override
     def key(self) -> str:
         return self._provisioner.key
 
     @property
+    @override
     def volume_folder(self) -> Path | None:
         return self._provisioner.volume_folder
 
+    @override
     async def health(self) -> Gateway | None:
         record = GatewayRecord.read(self.folder)
         return await self._answering(record) if record else None
 
+    @override
     async def reach(self, key: str) -> Gateway | None:
         backend = self if key == self.key else self._other(key)
         return await backend.health() if backend else None
 
+    @override
     def others(self) -> list[Backend]:
         keys = sorted(folder.name for folder in self.folder.parent.iterdir())
         found = (self._other(key) for key in keys if key != self.key)
@@ -70,13 +77,16 @@ class SharedBackend(Backend):
         record = GatewayRecord.read(self.folder)
         return not record or await self._provisioner.state(record) is not State.PAUSED
 
+    @override
     async def shutdown(self) -> bool:
         async with locked(self.folder / "gateway.lock"):
             return await self._remove()
 
+    @override
     async def logs(self) -> str:
         return await self._provisioner.logs(GatewayRecord.read(self.folder))
 
+    @override
     async def close(self) -> None:
         await super().close()
         self._provisioner.close()

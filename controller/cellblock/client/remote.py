@@ -54,12 +54,14 @@ class Remote:
         )
 
     async def perform(self, operation: Operation[Asked, Answer], request: Asked) -> Answer:
+        """One HTTP request. If it is cancelled, the server is told, and stops the code."""
         async with self._exchange(operation, request) as response:
             return operation.response.model_validate(json.loads(await response.aread()))
 
     async def stream(
         self, operation: Operation[Asked, Answer], request: Asked
     ) -> AsyncGenerator[Progress | Answer, None]:
+        """Progress from server-sent events, skipping unknown kinds, and last the response."""
         answer = None
         async with self._exchange(operation, request, {"accept": wire.EVENTS}) as response:
             async for kind, data in read_events(response.aiter_raw()):
@@ -75,6 +77,7 @@ class Remote:
         yield answer
 
     async def download(self, source: ArtifactRef | FileRef) -> AsyncGenerator[bytes, None]:
+        """The bytes as the server sends them, so that none are held here."""
         operation = wire.GET_FILE if isinstance(source, FileRef) else wire.GET_ARTIFACT
         async with self._exchange(operation, source) as response:
             async for block in response.aiter_raw():
@@ -83,11 +86,13 @@ class Remote:
     async def upload(
         self, target: FileRef, blocks: AsyncIterable[bytes], size: int = 0
     ) -> FileInfo:
+        """Stream the blocks to the server. A `size` past the limit is refused at once."""
         check_size(target.path, size, MAX_FILE_BYTES)  # httpx hears no refusal until all is sent.
         async with self._exchange(wire.PUT_FILE, target, content=blocks) as response:
             return FileInfo.model_validate_json(await response.aread())
 
     async def close(self) -> None:
+        """Cancel the requests that are under way, and close the connections."""
         self._is_closed = True
         await asyncio.gather(*map(self._cancel, list(self._unanswered)))
         await self._pool.aclose()

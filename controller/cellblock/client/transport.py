@@ -12,17 +12,26 @@ from cellblock.settings import Settings
 
 
 class Transport(Protocol):
-    """`Controller` is one, and says what each method does."""
+    """`Controller` is one, and `Remote` the other."""
 
-    async def perform(self, operation: Operation[Asked, Answer], request: Asked) -> Answer: ...
+    async def perform(self, operation: Operation[Asked, Answer], request: Asked) -> Answer:
+        """Carry an operation out. Cancelling it stops its code. Raises a `CellblockError`."""
+
     def stream(
         self, operation: Operation[Asked, Answer], request: Asked
-    ) -> AsyncGenerator[Progress | Answer, None]: ...
-    def download(self, source: ArtifactRef | FileRef) -> AsyncGenerator[bytes, None]: ...
+    ) -> AsyncGenerator[Progress | Answer, None]:
+        """As `perform`, but yield progress and last the response. Closing it is a cancellation."""
+
+    def download(self, source: ArtifactRef | FileRef) -> AsyncGenerator[bytes, None]:
+        """The bytes of an artifact or a file, in blocks. Raises `NotFound`."""
+
     async def upload(
         self, target: FileRef, blocks: AsyncIterable[bytes], size: int = 0
-    ) -> FileInfo: ...
-    async def close(self) -> None: ...
+    ) -> FileInfo:
+        """Write a file whole or not at all. With its `size`, one too large is refused at once."""
+
+    async def close(self) -> None:
+        """Stop what is running, and let go of the controller. Named sessions live on."""
 
 
 async def downloaded(transport: Transport, source: ArtifactRef, limit: int) -> bytes | None:

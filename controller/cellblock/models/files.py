@@ -21,17 +21,23 @@ Paths = Annotated[list[PathText], Field(min_length=1, max_length=MAX_CHANGES)]
 
 
 class FileRef(Request):
+    """A path in the workspace. One that leads out of it, even by a symlink, is refused."""
+
     path: PathText = Field(description="Relative to `cwd`, or absolute and inside the workspace.")
     cwd: PathText | None = Field(None, description="A folder inside the workspace.")
 
 
 class FileSource(FileRef):
+    """A file to read: as it is now, or as the history saved it."""
+
     entry: EntryId | None = Field(
         None, description="Read the version that this entry of the history saved."
     )
 
 
 class FileInfo(Response):
+    """One file, folder or symlink, and which of the workspace's rules cover it."""
+
     path: str = Field(description="Relative to the workspace.")
     kind: FileKind
     size: int = Field(description="In bytes; 0 for a hidden file and for all but files.")
@@ -42,23 +48,31 @@ class FileInfo(Response):
 
 
 class Change(Response):
+    """A path that was created, modified or deleted."""
+
     path: str = Field(description="Relative to the workspace.")
     kind: ChangeKind
     held: bool = Field(False, description="Whether it waits for the owner to apply it.")
 
 
 class FileList(Response):
+    """What is directly in a folder. `total` also counts what is not listed."""
+
     path: str
     files: list[FileInfo] = Field(description=f"The first {MAX_LISTED} by name.")
     total: int
 
 
 class HistoryRequest(Request):
+    """Ask for the newest entries of the history, or with `before` for older ones."""
+
     limit: int = Field(20, ge=1, le=1000)
     before: EntryId | None = Field(None, description="Only entries with a lower id.")
 
 
 class HistoryEntry(Response):
+    """The files that one call, write or undo changed. `total` also counts those not listed."""
+
     id: int
     time: datetime
     source: EntrySource
@@ -83,11 +97,14 @@ class HistoryEntry(Response):
 
 
 class FileHistory(Response):
+    """A page of the history."""
+
     entries: list[HistoryEntry] = Field(description="Newest first.")
     held: int = Field(description="How many changes wait for the owner. They are in no entry.")
 
     @property
     def text(self) -> str:
+        """A line for each entry, and one for the changes that are held."""
         lines = [entry.line() for entry in self.entries] or ["No file has been changed."]
         if self.held:
             lines.append(f"Changes that are held for the owner to apply: {self.held}.")
@@ -95,6 +112,8 @@ class FileHistory(Response):
 
 
 class DiffRequest(Request):
+    """Ask what the newest entry changed, or those after `since`, or what is `held`."""
+
     since: EntryId | None = Field(None, description="All entries after this one.")
     held: bool = False
     path: PathText | None = None
@@ -104,6 +123,8 @@ class DiffRequest(Request):
 
 
 class Diff(Response):
+    """Changes as text and as a list. `total` also counts those that are not listed."""
+
     text: str = Field(description="A unified diff.")
     truncated: bool = False
     changes: list[Change] = Field(description=f"The first {MAX_CHANGES} by path.")
@@ -112,6 +133,8 @@ class Diff(Response):
 
 
 class UndoRequest(Request):
+    """Put back what the newest entry changed, or all the entries after `to`."""
+
     to: EntryId | None = Field(None, description="Undo all entries after this one.")
     paths: Paths | None = None
     skip_changed: bool = False
@@ -121,10 +144,14 @@ class UndoRequest(Request):
 
 
 class HeldPaths(Request):
+    """Some or all of the changes that wait for the owner."""
+
     paths: Paths | None = Field(None, description="Files or folders. By default, all that is held.")
 
 
 class ApplyRequest(HeldPaths):
+    """Write held changes to the owner's folder."""
+
     if_revision: EntryId | None = Field(
         None, description="Refuse a change that was held after the diff with this `revision`."
     )

@@ -8,6 +8,8 @@ from cellblock.models.base import Response
 
 
 class GatewayStatus(Response):
+    """Whether the workspace has a gateway, and what it can do. Asking starts none."""
+
     running: bool
     has_other_settings: bool = Field(
         False, description="It was started under other settings, so a call would start another."
@@ -20,6 +22,8 @@ class GatewayStatus(Response):
 
 
 class Description(Response):
+    """The limits and rules in force, from which the tools' descriptions are written."""
+
     contained: bool | None = Field(description="Null for an external gateway that is not up.")
     tool_mode: Literal["both", "ipy-only", "bash-only"]
     fallback: str | None = Field(description="Why Python is not offered, though it was asked for.")

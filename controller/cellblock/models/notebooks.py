@@ -69,6 +69,8 @@ class NotebookRead(Bounded):
 
 
 class NotebookCell(Response):
+    """One cell as a read shows it, cut to fit the answer. `index` is from 0."""
+
     index: int
     id: str | None
     cell_type: str
@@ -113,6 +115,7 @@ class NotebookRun(Bounded):
 
     @property
     def is_partial(self) -> bool:
+        """Whether it names a cell or a range, even one that covers the whole notebook."""
         return (self.cell_index, self.cell_id, self.from_index, self.to_index) != (None,) * 4
 
     @field_validator("parameters")
@@ -164,6 +167,8 @@ class SessionExport(SessionRef):
 
 
 class NotebookExported(WithNotices):
+    """The notebook that was written from what a session has run."""
+
     text: str
     path: str = Field(description="Relative to the workspace.")
     revision: str

@@ -19,6 +19,7 @@ class Notice(str):
     fields: dict[str, Any]
 
     def __new__(cls, code: str, text: str, /, **fields: Any) -> Self:
+        """The string is `text`. docs/notices.md has each `code` and its `fields`."""
         notice = super().__new__(cls, text)
         notice.code, notice.fields = code, fields
         return notice

@@ -37,6 +37,7 @@ class Notebook:
 
     @classmethod
     def empty(cls, path: str) -> "Notebook":
+        """One with no cells, laid out as Jupyter would save it."""
         return cls(path, layout.JUPYTER.dump(EMPTY, depth=0) + b"\n")
 
     def __len__(self) -> int:
@@ -91,6 +92,7 @@ class Notebook:
         return found[0] if index is None else index
 
     def checked_index(self, index: int | None, last: int) -> int:
+        """Returns `index` if it is from 0 to `last`. Otherwise raises `InvalidRequest`."""
         valid = f"the valid range is 0-{last}" if last >= 0 else "it has no cells"
         if index is None:
             raise InvalidRequest(f"Give cell_index or cell_id for {self.path}; {valid}.")
@@ -143,9 +145,11 @@ class Notebook:
             self.update(index, execution_count=None)
 
     def move(self, index: int, to_index: int) -> None:
+        """`to_index` is where the cell is afterwards. The caller has checked both indexes."""
         self._layout.cells.insert(to_index, self._layout.cells.pop(index))
 
     def delete(self, index: int) -> None:
+        """Remove the cell at an index that the caller has checked."""
         self._layout.delete(index)
 
     def pieces(self) -> list[layout.Piece]:

@@ -34,6 +34,7 @@ class NotebookEditor:
         self._settings = settings
 
     def edit(self, request: NotebookEdit) -> NotebookEdited:
+        """Make one change and save it. Raises `Conflict` if the file is not as expected."""
         _check_arguments(request)
         names_no_cell = request.cell_index is None and request.cell_id is None
         index = cell_type = cell_id = source = None
@@ -67,6 +68,7 @@ class NotebookEditor:
         )
 
     def read(self, request: NotebookRead) -> NotebookView:
+        """An outline, or some cells with their outputs, within the bounds on a result."""
         notebook = self.store.load(request)
         named = request.cell_index is not None or request.cell_id is not None
         start = notebook.find(request.cell_index, request.cell_id) if named else 0
@@ -75,6 +77,7 @@ class NotebookEditor:
         return view(notebook, indexes, bool(request.outline), Room.of(self._settings, request))
 
     def create(self, request: NotebookCreate) -> NotebookView:
+        """Write a notebook with no cells. Raises `Conflict` if the path is taken."""
         with self.store.slot(request) as slot:
             if slot.exists:
                 raise Conflict(f"{request.path} already exists. Edit it, or choose another name.")

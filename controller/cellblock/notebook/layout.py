@@ -39,9 +39,11 @@ class Style(NamedTuple):
     colon: str
 
     def margin(self, depth: int) -> str:
+        """What begins a line that is nested this deep, with the line break before it."""
         return self.newline + self.indent * depth
 
     def comma(self, depth: int) -> str:
+        """What stands between two items that are nested this deep."""
         return "," + (self.margin(depth) if self.newline else self.colon.partition(":")[2])
 
     def dump(self, value: Any, depth: int) -> bytes:
@@ -107,16 +109,19 @@ class Layout:
         return self._head + value + self._tail
 
     def insert(self, index: int, cell: Piece) -> None:
+        """Put a cell before the one at `index`, with a gap in the file's own style."""
         if self.cells:
             self._gaps.insert(index, self.style.comma(2).encode())
         self.cells.insert(index, cell)
 
     def delete(self, index: int) -> None:
+        """Remove a cell, and one of the gaps beside it."""
         del self.cells[index]
         if self._gaps:
             del self._gaps[min(index, len(self._gaps) - 1)]
 
     def pieces(self) -> list[Piece]:
+        """The whole file, to be written in this order."""
         if not self.cells:
             return [self.around(b"[]")]
         pieces: list[Piece] = [self._head + b"["]

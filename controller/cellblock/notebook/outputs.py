@@ -30,6 +30,7 @@ class Recorder:
 
     @property
     def is_full(self) -> bool:
+        """Whether the running cell has printed more than even an artifact may hold."""
         return bool(self._sink and self._sink.is_full)
 
     def results(self) -> dict[int, dict[str, Any]]:
@@ -42,10 +43,12 @@ class Recorder:
         return results
 
     def begin_cell(self, index: int) -> None:
+        """Outputs from now on belong to the cell at this index in the notebook."""
         self._index = index
         self._cell = self.cells[index] = CellOutputs(self._displays)
 
     async def take(self, output: Output) -> None:
+        """Keep an output of the running cell, or pass it to the sink once there are too many."""
         if isinstance(output, Trouble):
             self.notices += {output.notice}.difference(self.notices)
         elif self._sink:
@@ -59,6 +62,7 @@ class Recorder:
                 await self._spill()
 
     async def end_cell(self, execution_count: int | None, error: Raised | None) -> None:
+        """A cell that went through the sink is left with its excerpt, its notices and `error`."""
         if execution_count is not None:
             self._counts[self._index] = execution_count
         if sink := self._sink:
@@ -75,6 +79,7 @@ class Recorder:
         self._room -= self._cell.size
 
     def discard(self) -> None:
+        """Drop the unfinished artifact of a cell that never reached `end_cell`."""
         if self._sink:
             self._sink.discard()
 

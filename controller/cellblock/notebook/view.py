@@ -30,6 +30,7 @@ class Room:
 
     @classmethod
     def of(cls, settings: Settings, request: Bounded | None = None) -> Self:
+        """All the room that the settings give, or less if the request asks for less."""
         room = cls(settings.max_output_bytes, settings.max_media_bytes)
         if request and request.max_output_bytes is not None:
             room.text_bytes = min(room.text_bytes, request.max_output_bytes)
@@ -38,6 +39,7 @@ class Room:
         return room
 
     def take(self, image: Image) -> bool:
+        """Make room for an image. False, with nothing used up, if it does not fit."""
         fits = self.images > 0 and len(image.data) <= self.image_bytes
         if fits:
             self.images -= 1

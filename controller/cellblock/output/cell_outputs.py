@@ -25,6 +25,7 @@ class CellOutputs:
         self._clear_is_due = False
 
     def take(self, output: Output) -> None:
+        """Keep an output, or apply it to the earlier ones if it updates or clears them."""
         if isinstance(output, Shown):
             self.update(output)
             if output.kind in ("update_display_data", "page"):
@@ -42,6 +43,7 @@ class CellOutputs:
             earlier.data, earlier.metadata = shown.data, shown.metadata
 
     def clear(self) -> None:
+        """Drop this cell's outputs. An update to one of its displays then finds nothing."""
         for output in self.outputs:
             if isinstance(output, Shown) and output.display_id in self._displays:
                 same = self._displays[output.display_id]

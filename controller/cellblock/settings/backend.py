@@ -8,6 +8,8 @@ from cellblock.settings.values import GatewayUrl, Group, Token
 
 
 class BackendSettings(Group):
+    """The backend, and the address, token and lifetime of its gateway."""
+
     backend: Literal["docker", "external", "local"] = "docker"
     gateway_url: GatewayUrl | None = None
     gateway_token: Token | None = Field(None, repr=False)

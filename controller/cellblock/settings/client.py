@@ -9,6 +9,8 @@ from cellblock.settings.values import Folder, Group, HttpUrl, Token
 
 
 class ClientSettings(Group):
+    """These belong to one process, and have no bearing on what code can do."""
+
     home: Folder = Field(Path("~/.cellblock"), validate_default=True)
     url: HttpUrl | None = None
     token: Token | None = Field(None, repr=False)

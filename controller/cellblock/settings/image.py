@@ -6,6 +6,8 @@ from cellblock.settings.values import DebianPackage, Group, Listed, Module, Pack
 
 
 class ImageSettings(Group):
+    """What the image is built from, or which one to run, and what its kernels preload."""
+
     base_image: str = "debian:trixie-slim"
     image: str | None = None
     packages: Annotated[list[Package], Listed] = []

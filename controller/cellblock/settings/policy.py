@@ -8,6 +8,8 @@ from cellblock.settings.values import Group, Host, Listed, Size
 
 
 class PolicySettings(Group):
+    """The limits are the container's, and so all of its sessions share them."""
+
     mounts: Annotated[list[str], Listed] = []
     pass_env: Annotated[list[str], Listed] = []
     allow_hosts: Annotated[list[Host], Listed] = []

@@ -6,4 +6,6 @@ from cellblock.settings.values import Group, Listed
 
 
 class ServerSettings(Group):
+    """The host names under which the server may be addressed."""
+
     server_hosts: Annotated[list[str], Listed] = []

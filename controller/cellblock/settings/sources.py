@@ -7,6 +7,7 @@ from typing import Any
 
 from pydantic.fields import FieldInfo
 from pydantic_settings import EnvSettingsSource
+from typing_extensions import override
 
 from cellblock.errors import InvalidSetting
 
@@ -31,6 +32,7 @@ XCSH_TOOL_MODES = {
 class Variables(EnvSettingsSource):
     """`CELLBLOCK_*`. An empty one counts as unset, which is what compose makes of a missing one."""
 
+    @override
     def prepare_field_value(
         self, field_name: str, field: FieldInfo, value: Any, value_is_complex: bool
     ) -> str | None:

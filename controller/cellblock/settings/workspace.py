@@ -9,6 +9,8 @@ from cellblock.settings.values import Folder, Group, Listed, Size
 
 
 class WorkspaceSettings(Group):
+    """The lists that decide what crosses, and the bounds on the copy and the history."""
+
     workspace: Folder = Field(Path(), validate_default=True)
     read_only: Annotated[list[str], Listed] = []
     hide: Annotated[list[str], Listed] = []

@@ -59,6 +59,7 @@ class Crossing:
         self._to_hold: dict[str, str] = {}
 
     def carry_out(self, fates: dict[str, Fate]) -> None:
+        """Do for each path what its fate says, and record what the two sides now agree on."""
         having: dict[Fate, list[str]] = {fate: [] for fate in Fate}
         for path in sorted(fates):
             having[fates[path]].append(path)

@@ -59,10 +59,12 @@ class Engine:
 
     @property
     def has_pending(self) -> bool:
+        """Whether any path is left for a later pass."""
         return bool(self._pending)
 
     @property
     def is_over_limit(self) -> bool:
+        """Whether the volume had too many bytes or entries when the keeper last counted."""
         if self.volume is None:
             return False
         usage = self.volume.usage
@@ -116,11 +118,13 @@ class Engine:
         self._tree.changed.clear()
 
     def disconnect(self) -> None:
+        """Hang up on the keeper. The next pass connects again."""
         if self.volume:
             self.volume.close()
         self.volume = None
 
     def close(self) -> None:
+        """Hang up, and let go of the record and of the watches on the host's folder."""
         self.disconnect()
         self._record.close()
         if self._tree:

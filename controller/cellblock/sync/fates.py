@@ -18,6 +18,8 @@ _COMPANIONS = ("-wal", "-shm", "-journal")
 
 
 class Fate(Enum):
+    """What one pass does with one path."""
+
     IGNORE = auto()  # The path never crosses.
     NOTHING = auto()
     AGREE = auto()  # Both sides stay as they are, and that is recorded.

@@ -7,6 +7,8 @@ from collections import Counter
 from collections.abc import Iterable
 from contextlib import suppress
 
+from typing_extensions import override
+
 from cellblock.errors import StorageError, TooLarge
 from cellblock.injected.volume.editor import Editor
 from cellblock.injected.volume.listing import FOLDER, Entry, name_of, parent_of
@@ -42,13 +44,16 @@ class HostTree(Tree):
         self._status = os.fstat(self.root)
         self.inode = self._status.st_ino
 
+    @override
     def enters(self, folder: str) -> bool:
         return self._rules.of(parts_of(folder), is_folder=True) < Rule.LOCAL
 
+    @override
     def prunes(self, folder: str, names: list[str]) -> bool:
         # The rules know of virtualenvs only after the first scan, which must not wade through them.
         return not self._has_learned and bool(folder) and not LOCAL_MARKERS.isdisjoint(names)
 
+    @override
     def lists(self, path: str, entry: Entry) -> bool:
         if entry.kind != FOLDER and self._rules.direct and self._rules.is_direct(parts_of(path)):
             self._seen_in_direct.append(path)
@@ -56,6 +61,7 @@ class HostTree(Tree):
         return True
 
     def is_still_the_workspace(self) -> bool:
+        """False once the folder that was opened has been deleted, moved or replaced."""
         try:
             status = os.stat(self._rules.root)
         except OSError:
@@ -93,6 +99,7 @@ class HostTree(Tree):
         self._check_size()
         return have_rules_changed
 
+    @override
     def close(self) -> None:
         super().close()
         if self.watch.events.queue is not None:
@@ -126,10 +133,14 @@ def _too_large(limit: str, biggest: list[str]) -> TooLarge:
 
 
 class HostEditor(Editor):
+    """Flushes what it writes to disk. Run as root, it gives that to the workspace's owner."""
+
+    @override
     def adopt(self, descriptor: int) -> None:
         if os.geteuid() == 0:
             take_owner(descriptor, os.fstat(self.tree.root))
 
+    @override
     def flush(self, descriptor: int) -> None:
         os.fsync(descriptor)
 
@@ -138,6 +149,7 @@ class HostEditor(Editor):
         take_owner(descriptor, os.lstat(name_of(path), dir_fd=self.tree.folder(parent_of(path))))
 
     def adopt_link(self, draft: str) -> None:
+        """As `adopt`, for the draft of a symlink, which cannot be opened."""
         if os.geteuid() == 0:
             owner, parent = os.fstat(self.tree.root), self.tree.folder(parent_of(draft))
             os.chown(
@@ -150,6 +162,7 @@ class HostEditor(Editor):
             raise OSError(errno.EIO, "The disk did not take what was written")
 
     def flush_names(self, paths: Iterable[str]) -> None:
+        """Flush the folders that hold these paths, so that their names outlast a power cut."""
         for folder in sorted(set(map(parent_of, paths))):
             with suppress(OSError):  # It has been removed too, or its file system has no need.
                 os.fsync(self.tree.folder(folder))

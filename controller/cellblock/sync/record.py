@@ -23,6 +23,8 @@ _PATHS_IN_A_LINE = 1000
 
 
 class Agreed(NamedTuple):
+    """One path as it was on each side when they were last in step. None is absent."""
+
     host: Entry | None = None
     volume: Entry | None = None
     hidden_by: str = ""  # "name" or "content", if the volume has only an empty stand-in.
@@ -87,6 +89,7 @@ class Record:
         self._position += len(data)
 
     def rewrite(self, terms: Terms, changes: Mapping[str, Agreed] = {}) -> None:
+        """Replace the file with one that has these terms, and each path only once."""
         self._remember(changes)
         agreed = self.agreed
         data = json.dumps({"format": FORMAT} | terms._asdict()).encode() + b"\n" + _lines(agreed)
@@ -96,6 +99,7 @@ class Record:
         self._position, self._written = len(data), len(agreed)
 
     def close(self) -> None:
+        """Close the file. Nothing is waiting to be written."""
         if self._descriptor is not None:
             os.close(self._descriptor)
         self._descriptor = None

@@ -25,6 +25,7 @@ class Report:
         self.not_sent: dict[str, str] = {}
 
     def add_crossed(self, path: str, kind: ChangeKind) -> None:
+        """Note a change that reached the host. A path created and then deleted is left out."""
         self.held.pop(path, None)
         self.not_saved.pop(path, None)
         earlier = self.crossed.pop(path, None)
@@ -36,6 +37,7 @@ class Report:
             self.crossed[path] = kind
 
     def add(self, later: "Report") -> None:
+        """Merge in the report of a later pass."""
         for path, kind in later.crossed.items():
             self.add_crossed(path, kind)
         self.held |= later.held
@@ -54,6 +56,7 @@ class Report:
         ]
 
     def notices(self) -> Iterator[Notice]:
+        """One that sums up the changes, and one for each reason that a path did not cross."""
         if self.crossed:
             paths = _innermost(self.crossed)
             counts: Counter[str] = Counter(self.crossed[path] for path in paths)

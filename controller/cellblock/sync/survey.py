@@ -49,14 +49,17 @@ class Survey:
         self._environments: dict[str, bool] = {}
 
     def agreed(self, path: str) -> Agreed:
+        """What the record has for the path, or `NEVER_SEEN`."""
         return self.record.agreed.get(path, NEVER_SEEN)
 
     def situation(self, path: str) -> Situation:
+        """All that the path's fate depends on. It is worked out once."""
         if path not in self._situations:
             self._situations[path] = self._assess(path)
         return self._situations[path]
 
     def fate(self, path: str) -> Fate:
+        """What this pass should do with the path."""
         return fate_of(self.situation(path))
 
     def rule(self, path: str) -> Rule:

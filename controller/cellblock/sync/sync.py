@@ -59,13 +59,16 @@ class Activity:
 
     @property
     def changes(self) -> list[Change]:
+        """The first of the paths that crossed or were held, for a result."""
         return self.report.changes() if self.report else []
 
     @property
     def notices(self) -> list[Notice]:
+        """What crossed and what did not, and then any trouble with the passes themselves."""
         return [*self.report.notices(), *self.warnings] if self.report else self.warnings
 
     def add(self, report: Report) -> None:
+        """Count in a pass that ended while this was running."""
         self.report = self.report or Report()
         self.report.add(report)
 
@@ -150,6 +153,7 @@ class Sync:
             await self._settle_and_pass(only_for_host)
 
     async def close(self) -> None:
+        """Make a last pass if no kernel is left, within a deadline, and end the thread."""
         engine = self._engine
         if engine is None:
             return

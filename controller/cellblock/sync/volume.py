@@ -25,6 +25,8 @@ _FIELD_TYPES = [str, int, int, int, int, int, str]
 
 
 class Usage(NamedTuple):
+    """How much a volume holds, or may hold. An entry is a file, a folder or a symlink."""
+
     bytes: int
     entries: int
 
@@ -49,6 +51,7 @@ class Volume:
         self.mounts = [_path(path) for path in _field(hello, "mounts", list)]
 
     def close(self) -> None:
+        """Hang up. The keeper goes on, for other controllers."""
         self.wire.socket.close()
 
     def look(self) -> set[str]:
@@ -85,11 +88,13 @@ class Volume:
         self.wire.write(["read", {"files": files}])
 
     def receive(self, target: int | None, size: int) -> None:
+        """Read the next file that was asked for into `target`. Raises `Changed` if it has."""
         if self.wire.read() is not True:
             raise Changed
         self.wire.read_file(target, size)
 
     def begin_edits(self) -> None:
+        """Tell the keeper that the messages which follow are changes to make."""
         self.wire.write(["edit", {}])
 
     def edit(self, path: str, new: Entry | None, kept: int | None = None) -> None:

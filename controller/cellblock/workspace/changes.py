@@ -46,12 +46,14 @@ class Changes:
         self._saved = SavedChanges(workspace.history)
 
     def history(self, request: HistoryRequest) -> FileHistory:
+        """The entries that are asked for, once those that are too old have been dropped."""
         with self._history.lock():
             self._history.expire()
             entries = self._saved.entries(request.limit, request.before)
             return FileHistory(entries=entries, held=len(self._held.paths()))
 
     def diff(self, request: DiffRequest, max_bytes: int) -> Diff:
+        """Unified text of at most `max_bytes`, of entries in the history or of what is held."""
         if request.held and request.since is not None:
             raise InvalidRequest("Give since or held, not both: held changes are in no entry yet.")
         self._rules.refresh()
@@ -79,6 +81,7 @@ class Changes:
         return diff
 
     def undo(self, request: UndoRequest) -> Changed:
+        """Put back what some entries changed, but nothing that the host has changed since."""
         self._rules.refresh()
         is_chosen = self._chooser(request.paths)
         with self._history.lock():
@@ -153,6 +156,7 @@ class Changes:
         return _changed(f"Applied {_counted(done)}." if paths else "Nothing is held.", done)
 
     def discard(self, request: HeldPaths, announce: Callable[..., None]) -> Changed:
+        """Drop held changes. `announce` hears their paths first, and may prevent it by raising."""
         with self._history.lock():
             held = self._held.paths()
             paths = self._held_among(request.paths, with_folders_above=False)

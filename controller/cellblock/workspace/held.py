@@ -74,6 +74,7 @@ class Held:
         return row
 
     def drop(self, *paths: Parts) -> None:
+        """Forget the changes to these paths. One that has none is passed over."""
         with self._history.lock(), self._database.transaction():
             for path in paths:
                 self._database.delete("held", "path = ?", encode(path))
@@ -84,6 +85,7 @@ class Held:
             return self._database.one("SELECT seq FROM sqlite_sequence WHERE name = 'held'") or 0
 
     def announce(self) -> None:
+        """Rewrite the file `signal`, by which other processes see that what is held has changed."""
         replace_file(self.signal, secrets.token_hex(8).encode())
 
     def paths(self) -> dict[Parts, HeldChange]:

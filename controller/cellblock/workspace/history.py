@@ -112,6 +112,7 @@ class History:
         database.execute(f"UPDATE changes {update}", *now.stored(), growth, row)
 
     def drop_if_empty(self, entry: int) -> bool:
+        """Delete an entry that has no changes. True if it was deleted."""
         is_empty = not self.database.one("SELECT 1 FROM changes WHERE entry = ?", entry)
         if is_empty:
             self.database.execute("DELETE FROM entries WHERE id = ?", entry)
@@ -299,6 +300,7 @@ class Batch:
         return path in self.rows
 
     def require(self, path: Parts) -> None:
+        """Raises `StorageError` unless the path's present version is safe in the history."""
         if not self.covers(path):
             raise StorageError(
                 f"{shown(path)} was left as it is, because its present version cannot be saved in "

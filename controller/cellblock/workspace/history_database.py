@@ -96,9 +96,11 @@ class Database:
             self._thread_lock.release()
 
     def exists(self) -> bool:
+        """Whether anything has ever been stored. Asking makes no file."""
         return self._connection is not None or (self.folder / "history.sqlite").exists()
 
     def execute(self, statement: str, *values: Any) -> sqlite3.Cursor:
+        """Run one SQL statement, for a caller who holds the lock."""
         assert self._connection is not None and self._is_locked
         return self._connection.execute(statement, values)
 
@@ -125,6 +127,7 @@ class Database:
             path.unlink(missing_ok=True)
 
     def save_large(self, table: str, row: int, source: BinaryIO, size: int) -> None:
+        """Write a row's content to a file of its own and flush it to disk, or leave no file."""
         path = self.folder / f"{table}-{row}"
         try:
             with open(path, "wb") as file:
@@ -144,6 +147,7 @@ class Database:
         self.execute(f"DELETE FROM {table} WHERE {condition}", *values)
 
     def content(self, table: str, row: int, version: Version) -> BinaryIO:
+        """Open a version's content, whether it is in its row or in a file of its own."""
         if version.data is not None:
             return io.BytesIO(version.data)
         return open(self.folder / f"{table}-{row}", "rb")

@@ -34,25 +34,30 @@ class Place:
 
     @property
     def path(self) -> str:
+        """Relative to the root, which is itself ".", and with symlinks resolved."""
         return "/".join(self.parts) or "."
 
     @property
     def name(self) -> str:
+        """The last part of `path`, to be used with `parent`."""
         return self.parts[-1] if self.parts else "."
 
     @property
     def parent(self) -> int:
+        """A descriptor for the folder that holds it. Raises `FileNotFoundError`."""
         if len(self.folders) < len(self.parts):
             raise FileNotFoundError(errno.ENOENT, "No such folder")
         return self.folders[-1]
 
     def status(self) -> os.stat_result | None:
+        """What is there now, without following a symlink, or None if nothing is."""
         try:
             return os.stat(self.name, dir_fd=self.parent, follow_symlinks=False)
         except FileNotFoundError:
             return None
 
     def open(self) -> BinaryIO:
+        """Open it for reading, if it is a regular file."""
         return open_file(self.parent, self.name)
 
     def _walk(self, root: Path) -> None:

@@ -32,11 +32,13 @@ class SavedChanges:
         self._root, self._database = history.root, history.database
 
     def entries(self, limit: int, before: int | None) -> list[HistoryEntry]:
+        """Newest first, and only those with an id below `before`, if that is given."""
         query = "SELECT id FROM entries WHERE id < ? ORDER BY id DESC LIMIT ?"
         ids = self._database.execute(query, before or 1 << 62, limit).fetchall()
         return [self.entry(entry) for (entry,) in ids]
 
     def entry(self, entry: int) -> HistoryEntry:
+        """One that exists, with its net change to each path."""
         database = self._database
         query = "SELECT time, source, session, summary FROM entries WHERE id = ?"
         time, source, session, summary = database.execute(query, entry).fetchone()
@@ -60,6 +62,7 @@ class SavedChanges:
         )
 
     def newest(self) -> int | None:
+        """The id of the latest entry, or None if there is none."""
         entry: int | None = self._database.one("SELECT max(id) FROM entries")
         return entry
 
@@ -89,14 +92,17 @@ class SavedChanges:
         return (list(group) for _, group in groupby(rows, lambda row: row.path))
 
     def conflicts(self, first: int, last: int) -> list[Parts]:
+        """The paths that both sides changed, in the entries from `first` to `last`."""
         query = "SELECT DISTINCT path FROM changes WHERE entry BETWEEN ? AND ? AND how = 'conflict'"
         return [decode(path) for (path,) in self._database.execute(query, first, last)]
 
     def old(self, row: Row) -> Version:
+        """The version before this change, with its content if that is in the database."""
         query = "SELECT old_data FROM changes WHERE id = ?"
         return row.old._replace(data=self._database.one(query, row.id))
 
     def new(self, row: Row) -> Version:
+        """The version after this change, with its content if that is in the database."""
         query = "SELECT new_data FROM changes WHERE id = ?"
         return row.new._replace(data=self._database.one(query, row.id))
 
@@ -139,6 +145,7 @@ class SavedChanges:
         return row.old, file
 
     def on_host(self, path: Parts) -> Version:
+        """The version that the host's folder has now, with its content if that is small."""
         return look(self._root, path, MAX_INLINE_BYTES)
 
 

@@ -42,6 +42,7 @@ class Version(NamedTuple):
 
     @classmethod
     def restored(cls, fields: str, data: bytes | None = None) -> "Version":
+        """A version from its fields as the history stores them, in JSON."""
         return cls(**json.loads(fields), data=data)
 
 

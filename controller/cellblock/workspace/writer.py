@@ -8,6 +8,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import TYPE_CHECKING, BinaryIO
 
+from typing_extensions import override
+
 from cellblock.errors import Refused, TooLarge
 from cellblock.workspace.opener import Place, explained, open_folder, require_file
 
@@ -22,6 +24,7 @@ class LimitedFile(io.BufferedWriter):
         super().__init__(io.FileIO(descriptor, "w"), 1 << 16)
         self.path, self.limit, self.written = path, limit, 0
 
+    @override
     def write(self, data: "ReadableBuffer", /) -> int:
         self.written += memoryview(data).nbytes
         check_size(self.path, self.written, self.limit)

@@ -75,6 +75,7 @@ class Output:
         return b"".join(parts)
 
     def close(self) -> None:
+        """Stop following the container, which goes on running."""
         self._response.close()
 
 

@@ -6,6 +6,8 @@ from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
+from typing_extensions import override
+
 from cellblock import log
 from cellblock.backends import spec
 from cellblock.backends.docker import render, tunnel, volumes
@@ -25,19 +27,24 @@ LIVENESS = {"CELLBLOCK_LIVENESS_SOCKET": f"{spec.EGRESS_FOLDER}/liveness.sock"}
 
 
 class DockerProvisioner(Provisioner):
+    """Builds the image if it is missing, and finds its containers again by their labels."""
+
     is_contained = True
 
     _tunnel: tunnel.Tunnel | None = None
     _output_of_start: Output | None = None
 
+    @override
     def policy(self) -> object:
         chosen = self.settings.model_dump(include=POLICY_SETTINGS)
         return image_tag(self.settings), chosen, spec.data_folders(self.settings)
 
     @cached_property
+    @override
     def volume_folder(self) -> Path | None:
         return volumes.workspace_records(self.settings)
 
+    @override
     async def start(self, record: GatewayRecord) -> None:
         with log.phase("image"):
             async with locked(self.settings.home / "image.lock"):
@@ -46,6 +53,7 @@ class DockerProvisioner(Provisioner):
         with log.phase("container"):
             await in_background(partial(self._run_gateway, record))
 
+    @override
     def address(self, record: GatewayRecord) -> str:
         if record.url != THROUGH_EXEC:
             return record.url
@@ -54,6 +62,7 @@ class DockerProvisioner(Provisioner):
             self._tunnel = tunnel.Tunnel(record.handle)
         return self._tunnel.url
 
+    @override
     async def state(self, record: GatewayRecord) -> State:
         def look() -> State:
             with engine() as api:
@@ -65,6 +74,7 @@ class DockerProvisioner(Provisioner):
 
         return await in_background(look)
 
+    @override
     async def logs(self, record: GatewayRecord | None) -> str:
         def read(container: str) -> bytes:
             with engine() as api:
@@ -78,6 +88,7 @@ class DockerProvisioner(Provisioner):
             raise NotFound("No gateway is running for this workspace.")
         return output.decode(errors="replace")
 
+    @override
     async def remove(self) -> bool:
         def remove() -> bool:
             with engine() as api:
@@ -89,11 +100,13 @@ class DockerProvisioner(Provisioner):
 
         return await in_background(remove)
 
+    @override
     def finish_start(self) -> None:
         if self._output_of_start:
             self._output_of_start.close()
         self._output_of_start = None
 
+    @override
     def close(self) -> None:
         if self._tunnel:
             self._tunnel.close()

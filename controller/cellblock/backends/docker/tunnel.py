@@ -55,6 +55,7 @@ class Tunnel:
         asyncio.get_running_loop().add_reader(self._listener, self._carry)
 
     def close(self) -> None:
+        """Remove the socket, and cut the connections that go through it."""
         asyncio.get_running_loop().remove_reader(self._listener)
         self._listener.close()
         self._remove_folder()

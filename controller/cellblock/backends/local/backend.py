@@ -1,5 +1,7 @@
 """The `local` backend. It is no sandbox."""
 
+from typing_extensions import override
+
 from cellblock.backends.local.provisioner import LocalProvisioner
 from cellblock.backends.sharing import SharedBackend
 from cellblock.settings import Settings
@@ -14,13 +16,16 @@ class LocalBackend(SharedBackend):
         self._interpreters = self._local.interpreters
         super().__init__(self._local)
 
+    @override
     def environment(self, cwd: str = ".") -> dict[str, str]:
         return self._interpreters.environment(cwd)
 
+    @override
     async def preflight(self) -> None:
         if not await self.health():
             await self._local.check_imports()
 
+    @override
     async def kernel_name(self, cwd: str) -> str | None:
         interpreter = self._interpreters.of(cwd)
         if not interpreter or interpreter == self._interpreters.gateways:

@@ -15,6 +15,8 @@ INSTALL = "python -m pip install jupyter_kernel_gateway ipykernel"
 
 
 class Interpreters:
+    """Looks for a Python from a session's cwd, so that a folder can have its own virtualenv."""
+
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
 
@@ -34,6 +36,7 @@ class Interpreters:
         return next((Path(path).absolute() for path in found), None)
 
     def environment(self, cwd: str) -> dict[str, str]:
+        """The host's variables that may pass, with the virtualenv for `cwd` activated."""
         allowed = filtered(os.environ, self._settings.pass_env, on_the_host=True)
         return activated(self.of(cwd), allowed)
 

@@ -20,9 +20,11 @@ class Interpreters(KernelSpecManager):
     """A kernel's name is `python3` for this interpreter, or the path of another in hex."""
 
     def find_kernel_specs(self) -> dict[str, str]:
+        """Only the default is listed. Any other is made up from its name when it is asked for."""
         return {"python3": ""}
 
     def get_kernel_spec(self, kernel_name: str) -> KernelSpec:
+        """A spec that starts ipykernel on the Python that `kernel_name` stands for."""
         is_own = kernel_name == "python3"
         python = sys.executable if is_own else os.fsdecode(bytes.fromhex(kernel_name))
         no_history = "--HistoryManager.enabled=False"  # It would go into the user's own.
@@ -31,7 +33,10 @@ class Interpreters(KernelSpecManager):
 
 
 class PromptConnection(ZMQChannelsWebsocketConnection):
+    """A kernel's WebSocket on which a small message does not wait to be joined by the next."""
+
     def connect(self) -> Any:
+        """Turn Nagle's algorithm off, and connect as usual."""
         self.websocket_handler.set_nodelay(True)  # Nagle's algorithm holds each reply for 40 ms.
         return super().connect()
 

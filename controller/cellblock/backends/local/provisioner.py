@@ -10,6 +10,8 @@ from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
 
+from typing_extensions import override
+
 from cellblock import log
 from cellblock.backends.environment import filtered
 from cellblock.backends.local.interpreters import Interpreters, activated
@@ -27,8 +29,10 @@ class LocalProvisioner(Provisioner):
 
     @cached_property
     def interpreters(self) -> Interpreters:
+        """The host's Pythons, one of which runs the gateway itself."""
         return Interpreters(self.settings)
 
+    @override
     def policy(self) -> object:
         return self.interpreters.gateways
 
@@ -37,6 +41,7 @@ class LocalProvisioner(Provisioner):
         python = self.interpreters.require_one()
         await self.interpreters.require_imports(python, "kernel_gateway, ipykernel", self.folder)
 
+    @override
     async def start(self, record: GatewayRecord) -> None:
         python = self.interpreters.require_one()
         private_folder(self.folder / "outbox")
@@ -68,9 +73,11 @@ class LocalProvisioner(Provisioner):
         with log.phase("preflight"):  # It is about as slow as the start, so the two overlap.
             await self.check_imports()
 
+    @override
     async def state(self, record: GatewayRecord) -> State:
         return State.RUNNING if is_locked(self._pid_file) else State.ENDED
 
+    @override
     async def logs(self, record: GatewayRecord | None) -> str:
         try:
             lines = self._log_file.read_text(errors="replace").splitlines(keepends=True)
@@ -78,6 +85,7 @@ class LocalProvisioner(Provisioner):
             raise NotFound("No gateway has run for this workspace.") from None
         return "".join(lines[-500:])
 
+    @override
     async def remove(self) -> bool:
         was_alive = is_locked(self._pid_file)
         for number in (signal.SIGTERM, signal.SIGKILL):

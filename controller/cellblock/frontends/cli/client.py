@@ -38,6 +38,8 @@ class Client:
         self._interrupting: asyncio.Task[None] | None = None
 
     def drive(self, work: Awaitable[T]) -> T:
+        """Run a command's work with the signals handled, and close the transport after it."""
+
         async def then_close() -> T:
             for number in signal.SIGINT, signal.SIGTERM, signal.SIGHUP:
                 if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # nohup
@@ -51,6 +53,7 @@ class Client:
         return self._loop.run_until_complete(then_close())
 
     async def cancellable(self, work: Awaitable[T], message: str = "Cancelled.") -> T:
+        """Await `work`. If a signal cancels it, raise `Cancelled` with `message`."""
         task = asyncio.ensure_future(work)
         self._work = task
         try:
@@ -68,6 +71,8 @@ class Client:
         request: Asked,
         on_progress: Callable[[Progress], Awaitable[None]],
     ) -> Answer:
+        """Carry out an operation that streams, passing on its progress. Returns the response."""
+
         async def events() -> Answer:
             session, cwd = getattr(request, "session", None), getattr(request, "cwd", None)
             running = SessionRef(session=session, cwd=cwd or ".") if session else None

@@ -29,6 +29,7 @@ class SharedOptions:
     as_json: bool = False
 
     def take_workspace(self, workspace: str | None) -> None:
+        """Keep a `--workspace` if one was given: the last wins. An empty one is refused."""
         if workspace == "":  # As from a shell variable that is not set.
             raise InvalidRequest("--workspace is empty. For the current folder, give `.`.")
         self.workspace = workspace or self.workspace
@@ -41,9 +42,11 @@ class Invocation(Context):
 
     @property
     def as_json(self) -> bool:
+        """Whether `--json` was given, at any level of the command line."""
         return self.obj.as_json
 
     def settings(self, defaults: dict[str, Any] | None = None) -> "Settings":
+        """Load the settings over the command's own `defaults`, and set logging up by them."""
         from cellblock import log
         from cellblock.settings import Settings
 

@@ -56,12 +56,14 @@ class Tail:
         self._lines = [""]  # The last is the one that has not ended.
 
     def add(self, text: str) -> None:
+        """Take the next piece, which may begin and end in mid-line."""
         lines = [*self._lines[:-1], *(self._lines[-1] + text).rsplit("\n", self._limit + 1)]
         self._lines = [line[: MAX_LINE_CHARS + 1] for line in lines[-self._limit - 1 :]]
         self._ended += text.count("\n")
         self.size += len(text)
 
     def render(self, advice: str) -> RenderableType:
+        """The lines that are kept, under a count of the earlier ones that ends in `advice`."""
         *lines, unended = self._lines
         lines = [*lines, *filter(None, [unended])][-self._limit :]
         hidden = self._ended + bool(unended) - len(lines)
@@ -93,6 +95,7 @@ class Block:
             self._code = Reused(lambda: terminal.source(code, language, self._limit), lambda: None)
 
     def take(self, event: Progress) -> None:
+        """Apply an event of this cell: its state, some text, or a display."""
         match event:
             case CellState():
                 self._began, self._duration = time.monotonic(), event.duration
@@ -103,11 +106,13 @@ class Block:
                 self.displays.append(event)
 
     def write(self, text: str) -> None:
+        """Add to the cell's text."""
         self._tail.add(text)
         if self._whole:
             self._whole.write(text.encode())
 
     def rewrite(self, text: str) -> None:
+        """Replace all of the cell's text."""
         self._tail = Tail(self._lines)
         if self._whole:
             self._whole.seek(0)
@@ -115,11 +120,13 @@ class Block:
         self.write(text)
 
     def live(self) -> RenderableType:
+        """What is shown while the call runs."""
         if self._code:
             return Group(self._panel(self._code), self._output)
         return Group(self._output, self._state())
 
     def print(self, console: Console, album: Album) -> None:
+        """Print the block for good, and save its images. This can be done only once."""
         if self._code:
             console.print(self._panel(self._code))
         if self._whole:
@@ -175,6 +182,8 @@ class Unbroken:
 
 
 class CallView:
+    """A context manager that draws a call's blocks as they change, and prints them on exit."""
+
     def __init__(self, blocks: list[Block], album: Album) -> None:
         self.result: Result | None = None
         self._blocks, self._album, self._current = blocks, album, 0
@@ -201,6 +210,7 @@ class CallView:
                 self._console.print(Unbroken("\n".join(lines), "yellow"), crop=False)
 
     async def take(self, event: Progress) -> None:
+        """Hand an event to its cell's block, which becomes the one that is drawn."""
         self._current = event.cell
         self._blocks[event.cell].take(event)
 

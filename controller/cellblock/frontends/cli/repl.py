@@ -70,6 +70,8 @@ async def converse(
 
 
 class Prompt:
+    """A multi-line editor, whose history is a private file in CELLBLOCK_HOME."""
+
     def __init__(self, settings: Settings) -> None:
         self.last_output = ""
         history = settings.home / "history"
@@ -96,6 +98,7 @@ class Prompt:
         )
 
     async def read(self) -> str:
+        """The next cell, or "" after Ctrl-C. Raises `EOFError` after Ctrl-D."""
         with suppress(KeyboardInterrupt):  # Ctrl-C drops what was typed.
             return await self._session.prompt_async(handle_sigint=False)
         return ""

@@ -11,6 +11,8 @@ STDIN, STDOUT, STDERR = 0, 1, 2
 
 
 class Exit(IntEnum):
+    """From 124 up, these are the numbers that `timeout` and the shell use."""
+
     OK = 0
     FAILED = 1
     USAGE = 2
@@ -21,6 +23,7 @@ class Exit(IntEnum):
 
     @classmethod
     def after(cls, status: str) -> "Exit":
+        """The one for a result's `status`. An error and a death are both FAILED."""
         known = {"ok": cls.OK, "timeout": cls.TIMEOUT, "cancelled": cls.CANCELLED}
         return known.get(status, cls.FAILED)
 

@@ -4,6 +4,7 @@ import asyncio
 import resource
 from typing import ClassVar
 
+from typing_extensions import override
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 from cellblock.client import wire
@@ -28,6 +29,7 @@ class Connection(HttpToolsProtocol):
     _strangers: ClassVar[dict["Connection", asyncio.TimerHandle]] = {}
     _head_bytes: int | None = 0
 
+    @override
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
         self._strangers[self] = self.loop.call_later(STRANGER_SECONDS, self._turn_away)
@@ -35,10 +37,12 @@ class Connection(HttpToolsProtocol):
         if len(self._strangers) > min(MAX_STRANGERS, descriptors // 4):
             next(iter(self._strangers))._turn_away()
 
+    @override
     def connection_lost(self, exc: Exception | None) -> None:
         self._stop_timing()
         super().connection_lost(exc)
 
+    @override
     def data_received(self, data: bytes) -> None:
         super().data_received(data)
         if self._head_bytes is not None and not self.transport.is_closing():
@@ -46,11 +50,13 @@ class Connection(HttpToolsProtocol):
             if self._head_bytes > MAX_HEAD_BYTES:
                 self.send_400_response(f"The request's head is over {MAX_HEAD_BYTES >> 10} KiB.")
 
+    @override
     def on_message_begin(self) -> None:
         self._head_bytes = 0
         super().on_message_begin()
         self.scope[ON_AUTHORISED] = self._stop_timing  # type: ignore[literal-required]
 
+    @override
     def on_headers_complete(self) -> None:
         self._head_bytes = None
         super().on_headers_complete()
@@ -61,6 +67,7 @@ class Connection(HttpToolsProtocol):
         if self.cycle and (self.cycle.scope["method"], self.cycle.scope["path"]) == ("GET", "/mcp"):
             self.transport.close()
 
+    @override
     def send_400_response(self, msg: str) -> None:
         body = wire.Failure.of(InvalidRequest(msg), None).model_dump_json().encode()
         self.transport.write(

@@ -31,6 +31,7 @@ class Gate:
         self._minute = self._strangers = self._unlogged = 0
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        """Serve one request. An error is answered with a `Failure` that has the request's id."""
         began, headers = time.perf_counter(), dict(scope["headers"])
         asked_id = headers.get(b"x-request-id", b"").decode("latin-1")
         request_id = asked_id if re.fullmatch(wire.REQUEST_ID, asked_id) else audit.new_request_id()

@@ -37,6 +37,7 @@ class Endpoint:
         self.methods: dict[str, tuple[str, Handler]] = {}
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        """Call the handler for the request's method. Raises `WrongMethod` if there is none."""
         if scope["method"] not in self.methods:
             scope["methods"] = allowed = ", ".join(self.methods)
             raise wire.WrongMethod(f"This path takes {allowed}, not {scope['method']}.")

@@ -12,6 +12,7 @@ from contextlib import contextmanager
 import uvicorn
 import uvloop
 from starlette.types import ASGIApp
+from typing_extensions import override
 
 from cellblock import audit, log
 from cellblock.client.token import server_token
@@ -116,6 +117,7 @@ class Server(uvicorn.Server):
             for stop, handler in zip(stops, before, strict=True):
                 signal.signal(stop, handler)
 
+    @override
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         draining = asyncio.create_task(super().shutdown(sockets))
         await asyncio.wait([draining], timeout=FINISH_SECONDS)

@@ -49,6 +49,7 @@ class ImportedModules:
         self._count = len(sys.modules)
 
     def watch(self) -> None:
+        """From now on, note each file that is imported, and look at them after each cell."""
         get_code = SourceFileLoader.get_code
 
         def note_and_get_code(loader: SourceFileLoader, fullname: str) -> Any:

@@ -30,7 +30,7 @@ first_names: dict[str, Any] = {}
 
 
 class CommandFailed(Exception):
-    pass
+    """A `bash` call's command ended with an exit code other than 0."""
 
 
 def _shell() -> Any:

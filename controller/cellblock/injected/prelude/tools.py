@@ -30,6 +30,8 @@ class Text(str):
 
 
 class Completed(subprocess.CompletedProcess):  # type: ignore[type-arg]
+    """What `run` returns: `stdout`, `stderr` and `returncode`."""
+
     def __repr__(self) -> str:
         return f"<exit code {self.returncode}>"
 

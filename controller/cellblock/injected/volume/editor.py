@@ -48,6 +48,8 @@ def is_race(error: OSError) -> bool:
 
 
 class Editor:
+    """Changes one `Tree` through drafts. A path that is not as expected raises `Changed`."""
+
     def __init__(self, tree: Tree) -> None:
         self.tree = tree
         self._stamps_every_write = _stamps_every_write(tree.root)
@@ -99,6 +101,7 @@ class Editor:
             os.close(descriptor)
 
     def copy(self, path: str, expected: Entry, target: int) -> None:
+        """Write the file's content to the descriptor `target`."""
         source = self.open(path, expected)
         try:
             for offset in range(0, expected.size, CHUNK):
@@ -113,6 +116,7 @@ class Editor:
         return draft, os.open(name_of(draft), flags, 0o600, dir_fd=self._parent(path))
 
     def finish_file(self, descriptor: int, mode: int, modified: int) -> Entry:
+        """Give a draft its mode and its time, in nanoseconds, and return its entry."""
         self._outwait(modified)
         os.fchmod(descriptor, mode)
         os.utime(descriptor, ns=(modified, modified))
@@ -129,6 +133,7 @@ class Editor:
             return None
 
     def name_draft(self, path: str, descriptor: int, modified: int) -> Entry:
+        """Link a `nameless_draft` in at `path`. Raises `Changed` if that has been taken."""
         self._outwait(modified)
         os.utime(descriptor, ns=(modified, modified))
         folder, _, name = path.rpartition("/")
@@ -140,11 +145,13 @@ class Editor:
         return self._note_installed(path, entry_of(os.fstat(descriptor)), before)
 
     def draft_link(self, path: str, target: str) -> str:
+        """The path of a new draft for `path`, which is a symlink to `target`."""
         draft = self._draft_path(path, "new")
         os.symlink(target, name_of(draft), dir_fd=self._parent(path))
         return draft
 
     def discard(self, draft: str) -> None:
+        """Delete a draft, if it is still there."""
         with suppress(OSError):
             os.unlink(name_of(draft), dir_fd=self.tree.folder(parent_of(draft)))
 
@@ -231,6 +238,7 @@ class Editor:
         self.tree.note(path, None)
 
     def require(self, path: str, expected: Entry | None) -> None:
+        """Raises unless `path` is `expected` on disk right now. None means that it is free."""
         parent, name = self._parent(path), name_of(path)
         if look_up(parent, name)[0] == expected:
             return

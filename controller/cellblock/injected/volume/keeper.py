@@ -37,6 +37,8 @@ _REST_SECONDS = 0.05  # Between two looks that nobody asked for.
 
 
 class Keeper:
+    """Holds the volume's listing, and counts what is in it against the limits."""
+
     def __init__(self, root: str, counted: Iterable[str], queue: int | None, mark: int) -> None:
         """`counted` are the other folders that the limits cover."""
         self._root, self._counted, self._mark = root, counted, mark

@@ -84,9 +84,11 @@ class Listing:
         return True
 
     def children(self, folder: str) -> list[str]:
+        """The paths directly in a folder, as a copy that outlasts changes to the listing."""
         return list(self._children.get(folder, ()))
 
     def descendants(self, folder: str) -> Iterator[str]:
+        """The paths at any depth below a folder, each folder before what it holds."""
         waiting = self.children(folder)
         while waiting:
             path = waiting.pop()

@@ -65,6 +65,7 @@ class Tree:
         """Called before a folder is entered that its owner may not read."""
 
     def open_folder(self, parent: int, name: str) -> int:
+        """A descriptor for a folder in `parent`, which is never reached through a symlink."""
         return os.open(name, FOLDER_FLAGS, dir_fd=parent)
 
     def refresh(self) -> None:
@@ -105,10 +106,12 @@ class Tree:
         return descriptor
 
     def release(self) -> None:
+        """Close the folders that were held open for the next look-up."""
         while self._held:
             os.close(self._held.pop()[1])
 
     def close(self) -> None:
+        """Close all descriptors, the root's too. The tree cannot be used again."""
         self.release()
         os.close(self.root)
 
@@ -122,6 +125,7 @@ class Tree:
                 self._written_inodes.add(self._shared_inodes.pop(path))
 
     def enter(self, folder: str, descriptor: int) -> None:
+        """Begin to watch a folder, which has to come before listing it."""
         self.watch.add(folder, descriptor)
         self.entered.add(folder)
 

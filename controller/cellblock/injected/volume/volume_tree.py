@@ -40,10 +40,12 @@ class VolumeTree(Tree):
 
     @property
     def may_be_behind(self) -> bool:
+        """Whether `refresh` could find a change: one was heard of, or could go unheard."""
         watch = self.watch
         return watch.needs_scan or bool(watch.touched or watch.opened or self.being_written)
 
     def open_folder(self, parent: int, name: str) -> int:
+        """As in any tree, but a folder that is a mount is refused."""
         descriptor = super().open_folder(parent, name)
         # Its path is no proof, since a mount moves when a folder above it is renamed.
         if self.mounts and _mount_of(descriptor) != self._own_mount:
@@ -52,6 +54,7 @@ class VolumeTree(Tree):
         return descriptor
 
     def refresh(self) -> None:
+        """As in any tree, but first open the root up again if code has locked it."""
         root = os.fstat(self.root)
         if root.st_mode & 0o700 != 0o700 and root.st_uid == os.geteuid():
             os.fchmod(self.root, 0o755)
@@ -71,6 +74,7 @@ class VolumeTree(Tree):
         self.grant(folder, 0o500)
 
     def grant(self, path: str, bits: int) -> None:
+        """Add permission bits that code has taken from a file or a folder, if that can be done."""
         entry = self.listing.entries.get(path)
         if entry and entry.kind in (FILE, FOLDER) and entry.mode & bits != bits:
             with suppress(OSError):

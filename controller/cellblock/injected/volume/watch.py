@@ -47,6 +47,7 @@ class Events:
         self.folders: dict[int, tuple[Watch, str]] = {}
 
     def are_waiting(self) -> bool:
+        """Whether `drain` would find any. It does not block."""
         if self.queue is None:
             return False
         waiter = select.poll()
@@ -54,6 +55,7 @@ class Events:
         return bool(waiter.poll(0))
 
     def drain(self) -> None:
+        """Hand the queued events to their watches. If they never end, the watches lose track."""
         if self.queue is None:
             return
         with suppress(BlockingIOError):
@@ -93,6 +95,7 @@ class Watch:
 
     @property
     def needs_scan(self) -> bool:
+        """Whether a change may have gone unheard, so that the whole tree must be looked at."""
         return self._is_blind or self.has_lost_track
 
     def add(self, folder: str, descriptor: int) -> None:
@@ -114,6 +117,7 @@ class Watch:
         self.events.folders[number] = (self, folder)
 
     def remove(self, folder: str) -> None:
+        """Stop watching one folder, but not those below it."""
         number = self._numbers.pop(folder, -1)
         # A folder that has moved keeps its number, which may be known by the new path already.
         if self.events.folders.get(number) == (self, folder):

@@ -41,11 +41,13 @@ class Wire:
         self._unread = self._buffer[:0]
 
     def write(self, message: object) -> None:
+        """Add a message to those that the next `flush` sends."""
         data = _encode(message).encode()
         self._outgoing += _LENGTH.pack(len(data))
         self._outgoing += data
 
     def read(self) -> Any:
+        """Wait for the next message, which may have any shape. Raises `Broken`."""
         (length,) = _LENGTH.unpack(self._read_exactly(_LENGTH.size))
         if length > MAX_MESSAGE:
             raise Broken("a message was too long")
@@ -100,6 +102,7 @@ class Wire:
             raise failure
 
     def flush(self) -> None:
+        """Send all that has been written, however long that takes. Raises `Broken`."""
         if not self._outgoing:
             return
         try:

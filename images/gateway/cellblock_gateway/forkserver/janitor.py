@@ -20,6 +20,7 @@ class Janitor:
         os.close(orders)
 
     def remove(self, scratch_id: str) -> None:
+        """Order the folders with this scratch id deleted, and do not wait for it."""
         os.write(self._orders, f"{scratch_id}\n".encode())
 
     def close(self) -> None:

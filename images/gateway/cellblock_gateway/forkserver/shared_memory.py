@@ -45,6 +45,7 @@ class SharedMemory:
         self._next_patrol = 0.0
 
     def patrol(self) -> None:
+        """Call `free_abandoned` if that is due. It is cheap enough for every turn of a loop."""
         if time.monotonic() >= self._next_patrol:
             self._next_patrol = time.monotonic() + PATROL_SECONDS
             self.free_abandoned()

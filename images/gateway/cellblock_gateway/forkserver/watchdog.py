@@ -23,12 +23,16 @@ SMALL_COPY = 32 << 20
 
 
 class Victim(NamedTuple):
+    """The processes with this tag are to be killed, and their session told the `cause`."""
+
     tag: int
     cause: str
 
 
 @dataclass
 class RescueCopy:
+    """A dormant fork of the kernel `kernel_pid`, whose memory grows as that one writes."""
+
     tag: int
     kernel_pid: int
     used_at_first: int  # By the whole container, when the copy and the kernel were alike.
@@ -63,6 +67,7 @@ class Watchdog:
         _rank(pid, Rank.IDLE)
 
     def forget(self, pid: int) -> None:
+        """A process has ended. If it was a kernel, its rescue copy is now needed, and is spared."""
         self._copies.pop(pid, None)
         for copy_pid, copy in self._copies.items():
             if copy.kernel_pid == pid and copy.is_expendable:
@@ -70,6 +75,7 @@ class Watchdog:
                 _rank(copy_pid, Rank.IDLE)
 
     def victims(self) -> Iterator[Victim]:
+        """Look at the memory and the pids in use, and yield whatever has to be killed now."""
         used, now = cgroup.memory_used(), time.monotonic()
         is_pressed = bool(self._copies) and used >= MEMORY_PRESSURE * self._memory_limit
         self.period = PRESSED_PATROL_SECONDS if is_pressed else PATROL_SECONDS

@@ -18,6 +18,8 @@ from cellblock_gateway.system.oom_score import OwnRank
 
 
 class Kernel(IPythonKernel):
+    """Answers Jupyter's shell requests. One is made before any fork, and each fork inherits it."""
+
     shell_class = Type(Shell)
     shell: Shell
     session: Messenger
@@ -33,6 +35,7 @@ class Kernel(IPythonKernel):
     post_handler_hook = pre_handler_hook
 
     def hold_signals(self) -> None:
+        """Keep signals from the session's handlers until a cell runs, and take SIGINT as ours."""
         self.session.signals.hold(always={signal.SIGINT: self._on_interrupt})
 
     def _on_interrupt(self, *_: object) -> None:

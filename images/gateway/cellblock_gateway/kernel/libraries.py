@@ -40,6 +40,7 @@ class Corrector:
     def find_spec(
         self, name: str, path: Sequence[str] | None, target: object = None
     ) -> ModuleSpec | None:
+        """Python's usual spec, with the correction added. None for any other module."""
         if name not in CORRECTIONS:
             return None
         spec = PathFinder.find_spec(name, path)

@@ -26,6 +26,7 @@ class Messenger(Session):
     signals: Signals
 
     def connect(self, channel: Channel, marker: bytes) -> None:
+        """Send over `channel` from now on, with `marker` in both pipes before each packet."""
         self.channel = channel
         self.marker = marker
         self.pipes = (os.dup(1), os.dup(2))  # Code may redirect 1 and 2.
@@ -35,14 +36,17 @@ class Messenger(Session):
         self._held: list[bytes] = []
 
     def disconnect(self) -> None:
+        """Close the socket and its own copies of the pipes, as a fork must."""
         self.channel.socket.close()
         for pipe in self.pipes:
             os.close(pipe)
 
     def feed_identities(self, msg_list: Any, copy: bool = True) -> tuple[list[bytes], Any]:
+        """There are no ZeroMQ identities to split off."""
         return [], msg_list
 
     def deserialize(self, msg_list: Any, content: bool = True, copy: bool = True) -> dict[str, Any]:
+        """A message from its four JSON parts. There is no signature to check."""
         own, parent, metadata, body = map(orjson.loads, msg_list)
         return {
             "header": own,
@@ -61,6 +65,7 @@ class Messenger(Session):
         parent: dict[str, Any] | None = None,
         metadata: dict[str, Any] | None = None,
     ) -> dict[str, Any]:
+        """A new message, whose header is quicker to make than Jupyter's."""
         own = header(msg_type, self._id)
         return {
             "header": own,
@@ -81,6 +86,7 @@ class Messenger(Session):
         metadata: dict[str, Any] | None = None,
         **__: object,
     ) -> dict[str, Any]:
+        """Send a message to the gateway, behind all that has been printed so far."""
         message = msg_or_type
         if isinstance(message, str):
             message = self.msg(message, content, parent, metadata=metadata)

@@ -34,6 +34,8 @@ PACKAGES = "/packages/lib/python{}.{}/site-packages".format(*sys.version_info)
 
 
 class KernelProcess:
+    """Built once in the fork server. Each fork of that calls `attach`, and then `run`."""
+
     def __init__(self) -> None:
         streams.install()
         libraries.install()
@@ -70,6 +72,7 @@ class KernelProcess:
         self._messenger.channel.tell(pid=os.getpid())
 
     def resume(self, marker: str, link: int) -> None:
+        """Take requests from the socket `link`, in a process whose output pipes are in place."""
         self._messenger.connect(Channel(socket.socket(fileno=link)), bytes.fromhex(marker))
         self._kernel.oom_rank = OwnRank()
         self._kernel.hold_signals()
@@ -78,6 +81,7 @@ class KernelProcess:
         asyncio.set_event_loop(self._loop)
 
     def run(self) -> NoReturn:
+        """Serve requests for ever. A checkpoint is forked here, while the loop is stopped."""
         while True:
             self._loop.call_soon(self._take_requests)
             try:

@@ -39,14 +39,17 @@ class ValueHook(ZMQShellDisplayHook):
         self.do_full_cache = 0
 
     def log_output(self, format_dict: dict[str, Any]) -> None:
-        pass
+        """Keep nothing. IPython's own would hold on to the text of every value."""
 
     def finish_displayhook(self: Any) -> None:
+        """Send the value, even if the cell has closed or broken its standard streams."""
         streams.mend(self.session.pipes)
         super().finish_displayhook()
 
 
 class Compiler(XCachingCompiler):
+    """Compiles cells as ipykernel does, and keeps their source for tracebacks."""
+
     def get_code_name(self, raw_code: str, code: str, number: int) -> str:
         """ipykernel names a cell by hashing it in Python, which for the prelude would add a sixth
         to a kernel's start. Only the controller's set-up is silent, and nobody sees its name."""
@@ -56,6 +59,8 @@ class Compiler(XCachingCompiler):
 
 
 class Shell(ZMQInteractiveShell):
+    """The one shell of a kernel, which `get_ipython()` returns."""
+
     displayhook_class = Type(ValueHook)
     swallowed_an_error = False
 
@@ -78,6 +83,7 @@ class Shell(ZMQInteractiveShell):
         return str(super().transform_cell(raw_cell))
 
     def is_plain_python(self, raw_cell: str) -> bool:
+        """True only if IPython's transforms are sure to leave the cell as it is."""
         first = _FIRST_WORD.match(raw_cell)
         return bool(
             first
@@ -119,6 +125,7 @@ class Shell(ZMQInteractiveShell):
             raise UsageError(f"There is no display for {gui}. Use `%matplotlib inline`.")
 
     def init_environment(self) -> None:
+        """Tell child processes that there is no terminal, so that none uses colour or a pager."""
         os.environ.update(TERM="dumb", PAGER="cat", GIT_PAGER="cat")
 
     def _tee(self, channel: str) -> AbstractContextManager[None]:  # type: ignore[override]

@@ -41,6 +41,7 @@ class Signals:
         self._are_held = True
 
     def release(self) -> None:
+        """Put the session's handlers back, and run those of the signals that came meanwhile."""
         self._are_held = False
         for number, handler in self._handlers.items():
             if getsignal(number) is self._stand_in:
@@ -49,6 +50,7 @@ class Signals:
 
     @contextmanager
     def held_for_sending(self) -> Iterator[None]:
+        """Hold them for the block, so that no handler can cut a packet in two."""
         if threading.get_ident() != self._thread:
             yield
             return

@@ -58,13 +58,16 @@ class OwnRank:
         self.set_idle()
 
     def set_running(self) -> None:
+        """Rank as a kernel with a cell under way, by its size when it last fell idle."""
         os.write(self._adjustment, b"%d" % adjustment(Rank.RUNNING, self._resident))
 
     def set_idle(self) -> None:
+        """Measure the kernel again, and rank it as an idle one of that size."""
         self._resident = int(os.pread(self._sizes, 256, 0).split()[1]) * mmap.PAGESIZE
         os.write(self._adjustment, b"%d" % adjustment(Rank.IDLE, self._resident))
 
     def close(self) -> None:
+        """Close both files, as a fork must: they are those of the process that opened them."""
         for descriptor in self.descriptors:
             os.close(descriptor)
 

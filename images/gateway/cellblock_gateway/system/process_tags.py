@@ -20,6 +20,8 @@ _PF_EXITING, _PF_SIGNALED = 0x4, 0x400
 
 
 class Status(NamedTuple):
+    """What /proc says of one process at one moment."""
+
     name: str
     threads: int
     ticks: int  # Of processor time.

@@ -18,6 +18,8 @@ _JOBLIB_TRACKERS = (
 
 
 class Pool(NamedTuple):
+    """The threads and the worker processes that belong to one process pool."""
+
     threads: list[object]
     pids: list[int]
 

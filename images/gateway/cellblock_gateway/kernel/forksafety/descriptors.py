@@ -31,6 +31,8 @@ Descriptors = dict[int, Description]
 
 
 class Survey(NamedTuple):
+    """The descriptors that a fork can open afresh, and words for each one that it cannot."""
+
     renewable: Descriptors
     obstacles: list[str]
 

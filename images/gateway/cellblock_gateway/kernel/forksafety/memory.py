@@ -15,6 +15,8 @@ _SEMAPHORE = re.compile(r"/dev/shm/sem\.|/memfd:semaphore")
 
 
 class Mapping(NamedTuple):
+    """A range of addresses, and the file that is mapped there."""
+
     start: int
     end: int
     path: str
