@@ -44,6 +44,8 @@ services:
       CELLBLOCK_MAX_ARTIFACT_BYTES:
       CELLBLOCK_MAX_CHECKPOINTS:
       CELLBLOCK_MAX_HISTORY_BYTES:
+      CELLBLOCK_MAX_JOB_SECONDS:
+      CELLBLOCK_MAX_JOBS:
       CELLBLOCK_MAX_MEDIA_BYTES:
       CELLBLOCK_MAX_OUTPUT_BYTES:
       CELLBLOCK_MAX_SESSIONS:
@@ -130,6 +132,7 @@ services:
     volumes:
       - socket:/run/cellblock/socket
       - outboxes:/outbox
+      - jobs:/run/cellblock/jobs
       - packages:/packages
       - workspace:/workspace
       - workspace:/mnt/data
@@ -206,6 +209,7 @@ volumes:
   state:
   socket:
   outboxes:
+  jobs:
   packages:
   workspace:
   egress:

@@ -5,12 +5,16 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from cellblock.errors import CellblockError
-    from cellblock.frontends.sdk.blocking import Sandbox, Session
+    from cellblock.frontends.sdk.blocking import Job, Sandbox, Session
+    from cellblock.frontends.sdk.jobs import AsyncJob
     from cellblock.frontends.sdk.sandbox import AsyncSandbox
     from cellblock.frontends.sdk.session import AsyncSession
     from cellblock.models.calls import Cell, CellState, Chunk, Display, Result
+    from cellblock.models.jobs import ExecResult
+    from cellblock.models.notices import Notice
 
 __all__ = [
+    "AsyncJob",
     "AsyncSandbox",
     "AsyncSession",
     "Cell",
@@ -18,6 +22,9 @@ __all__ = [
     "CellblockError",
     "Chunk",
     "Display",
+    "ExecResult",
+    "Job",
+    "Notice",
     "Result",
     "Sandbox",
     "Session",

@@ -4,7 +4,7 @@ import asyncio
 import os
 import sys
 from collections.abc import AsyncGenerator, AsyncIterable, Awaitable, Callable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, aclosing, contextmanager, suppress
 from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any, BinaryIO, TypeVar, cast
 
@@ -17,6 +17,8 @@ from cellblock.cancellation import to_the_end
 from cellblock.errors import CellblockError, InvalidRequest, NotFound, Refused, StorageError
 from cellblock.gateway.protocol import About, Capability
 from cellblock.injected import prelude
+from cellblock.jobs.paths import is_elsewhere
+from cellblock.jobs.record import JobStore
 from cellblock.models import operations as ops
 from cellblock.models.artifacts import ArtifactList, ArtifactPage, ArtifactRead, ArtifactRef
 from cellblock.models.base import Done, Nothing, Request
@@ -36,6 +38,18 @@ from cellblock.models.files import (
     UndoRequest,
 )
 from cellblock.models.gateways import Description, GatewayStatus
+from cellblock.models.jobs import (
+    CellsJob,
+    CommandJob,
+    ExecRequest,
+    ExecResult,
+    JobList,
+    JobRead,
+    JobReport,
+    JobWait,
+    JobWrite,
+    NotebookJob,
+)
 from cellblock.models.notebooks import (
     NotebookCreate,
     NotebookEdit,
@@ -63,7 +77,12 @@ from cellblock.workspace.changes import Changes
 from cellblock.workspace.opener import shown
 
 if TYPE_CHECKING:
+    from cellblock.jobs.commands import Commands
+    from cellblock.jobs.outside import OutsideFiles
+    from cellblock.jobs.service import Jobs
+    from cellblock.jobs.start import Starter
     from cellblock.notebook.editor import NotebookEditor
+    from cellblock.notebook.runner import Runner
 
 Saved = TypeVar("Saved", NotebookView, NotebookEdited, NotebookRan, NotebookExported)
 Handler = Callable[["Controller", Asked], Awaitable[Answer]]
@@ -101,6 +120,7 @@ class Controller:
         self.workspace = Workspace(settings)
         self.audit = audit.AuditLog(settings.home, settings.backend, settings.workspace)
         self.store = Store(settings)
+        self._job_store = JobStore(settings)
         self._keeps_spare, self._is_closed = keeps_spare, False
         try:
             if private_folder(settings.home).stat().st_mode & 0o077:
@@ -118,9 +138,9 @@ class Controller:
             handler = _HANDLERS[operation.name]
             if not operation.streams:
                 return cast(Answer, await handler(self, request))
-            ran: Result | NotebookRan = await handler(self, request, events)
+            ran: Result | NotebookRan | ExecResult = await handler(self, request, events)
             self._on_result(ran.status)
-            if ran.artifacts and self.store.needs_pruning:
+            if not isinstance(ran, ExecResult) and ran.artifacts and self.store.needs_pruning:
                 await asyncio.to_thread(self.store.prune, [each.id for each in ran.artifacts])
             return cast(Answer, ran)
 
@@ -143,6 +163,14 @@ class Controller:
                 task.exception()
 
     async def download(self, source: ArtifactRef | FileRef) -> AsyncGenerator[bytes, None]:
+        if self._is_in_the_sandbox(source):
+            assert isinstance(source, FileRef)
+            with self._handling("download"):
+                await self._commands.gateway()
+            async with aclosing(self._outside.read(source.path)) as blocks:
+                async for block in blocks:
+                    yield block
+            return
         with self._handling("download"):
             file, left = await asyncio.to_thread(self._open, source)
         with file:
@@ -153,6 +181,10 @@ class Controller:
     async def upload(
         self, target: FileRef, blocks: AsyncIterable[bytes], size: int = 0
     ) -> FileInfo:
+        if self._is_in_the_sandbox(target):
+            with self._handling("upload"):
+                self.audit.require("file_write", path=target.path, cwd=None)
+                return await self._outside.write(target.path, blocks, size)
         with self._handling("upload"), ExitStack() as stack:
             # Opening may walk the workspace, and closing waits for the disk and the history's lock.
             writing = self.workspace.writing(target, size)
@@ -168,6 +200,8 @@ class Controller:
         if self._is_closed:
             return
         self._is_closed = True
+        if "_jobs" in vars(self):
+            await self._jobs.close()
         if "runs" in vars(self):
             self.runs.interrupt_on_host()
         if "sessions" in vars(self):
@@ -175,6 +209,11 @@ class Controller:
         if "backend" in vars(self):
             await self.backend.close()
         self.workspace.close()
+
+    def _follow_jobs(self) -> None:
+        """Take up the jobs that earlier controllers started, so that their files keep arriving."""
+        for job_id in self._job_store.unfinished():
+            self._jobs.follow(job_id)
 
     @cached_property
     def backend(self) -> Backend:
@@ -186,7 +225,33 @@ class Controller:
 
     @cached_property
     def runs(self) -> Runs:
+        self._follow_jobs()
         return Runs(self.backend, self.sessions.pool, self.store, self.audit)
+
+    @cached_property
+    def _commands(self) -> "Commands":
+        from cellblock.jobs.commands import Commands
+
+        self._follow_jobs()
+        return Commands(self.backend, self.audit)
+
+    @cached_property
+    def _outside(self) -> "OutsideFiles":
+        from cellblock.jobs.outside import OutsideFiles
+
+        return OutsideFiles(self._commands, self.backend.sync)
+
+    @cached_property
+    def _jobs(self) -> "Jobs":
+        from cellblock.jobs.service import Jobs
+
+        return Jobs(self._job_store, self.store, self.backend, self.audit)
+
+    @cached_property
+    def _starter(self) -> "Starter":
+        from cellblock.jobs.start import Starter
+
+        return Starter(self._job_store, self._commands, self.runs, self.backend, self.audit)
 
     @cached_property
     def _checkpoints(self) -> Checkpoints:
@@ -263,13 +328,60 @@ class Controller:
             call = Call(request, self._settings_for(request), self.store, events)
             return await self.runs.run_on_host(call, self._destination(request), str(problem))
 
+    @streams(ops.EXEC)
+    async def _exec(self, request: ExecRequest, _: EventBuffer | None) -> ExecResult:
+        return await self._commands.exec(request)
+
+    @handles(ops.START_COMMAND)
+    async def _start_command(self, request: CommandJob) -> JobReport:
+        return self._jobs.started(await self._starter.command(request))
+
+    @handles(ops.START_CELLS)
+    async def _start_cells(self, request: CellsJob) -> JobReport:
+        self._require_tool("Python", "bash-only")
+        asked = ExecuteRequest(**request.model_dump(exclude={"timeout"}))
+        call = Call(asked, self.settings, self.store, None)
+        record = self._starter.new_record("cells", call.summary, request.timeout)
+        await self._starter.cells(record, call, self._destination(asked))
+        return self._jobs.started(record)
+
+    @handles(ops.START_NOTEBOOK)
+    async def _start_notebook(self, request: NotebookJob) -> JobReport:
+        record = self._starter.new_record("notebook", request.path, request.timeout)
+        record.notebook = request.model_copy(update={"timeout": None})
+        runner, destination = await self._notebook_runner(record.notebook, None)
+        await self._starter.cells(record, runner, destination, runner.content)
+        return self._jobs.started(record)
+
+    @handles(ops.LIST_JOBS)
+    async def _list_jobs(self, _: Nothing) -> JobList:
+        return await self._jobs.listing()
+
+    @handles(ops.READ_JOB)
+    async def _read_job(self, request: JobRead) -> JobReport:
+        return await self._jobs.read(request, self._settings_for(request).max_output_bytes)
+
+    @handles(ops.WAIT_FOR_JOB)
+    async def _wait_for_job(self, request: JobWait) -> JobReport:
+        return await self._jobs.read(request, self._settings_for(request).max_output_bytes)
+
+    @handles(ops.WRITE_TO_JOB)
+    async def _write_to_job(self, request: JobWrite) -> Done:
+        return await self._jobs.write(request)
+
+    @handles(ops.KILL_JOB)
+    async def _kill_job(self, request: JobRead) -> JobReport:
+        await self._jobs.kill(request.id)
+        return await self._jobs.read(request, self._settings_for(request).max_output_bytes)
+
     @handles(ops.LIST_SESSIONS)
     async def _list_sessions(self, _: Nothing) -> SessionList:
         return await self.sessions.live()
 
     @handles(ops.INTERRUPT)
     async def _interrupt(self, ref: SessionRef) -> Done:
-        if self.runs.interrupt_on_host(ref.session) or self.sessions.interrupt(ref):
+        killed = [await self._jobs.kill(job_id) for job_id in self.sessions.jobs_of(ref)]
+        if self.runs.interrupt_on_host(ref.session) or self.sessions.interrupt(ref) or any(killed):
             return Done(text=f"Interrupted session {ref.session}.")
         return Done(text=f"Session {ref.session} is idle.")
 
@@ -308,6 +420,11 @@ class Controller:
         self.store.delete(ref.id)
         return Done(text=f"Deleted {ref.id.strip()}.")
 
+    def _is_in_the_sandbox(self, ref: ArtifactRef | FileRef) -> bool:
+        """With no sandbox, a path outside the workspace goes on, to be refused."""
+        has_sandbox = self.settings.backend != "local"
+        return has_sandbox and isinstance(ref, FileRef) and is_elsewhere(ref.path, self.workspace)
+
     def _open(self, source: ArtifactRef | FileRef) -> tuple[BinaryIO, int]:
         """A file, and how much of it to read."""
         if isinstance(source, FileSource) and source.entry is not None:
@@ -320,6 +437,8 @@ class Controller:
 
     @handles(ops.LIST_FILES)
     async def _list_files(self, ref: FileRef) -> FileList:
+        if self._is_in_the_sandbox(ref):
+            return await self._outside.list(ref.path)
         return await asyncio.to_thread(self.workspace.list, ref)
 
     @handles(ops.FILE_HISTORY)
@@ -362,6 +481,12 @@ class Controller:
 
     @streams(ops.RUN_NOTEBOOK)
     async def _run_notebook(self, request: NotebookRun, events: EventBuffer | None) -> NotebookRan:
+        runner, destination = await self._notebook_runner(request, events)
+        return await self._saying_if_held(await self.runs.run(runner, destination))
+
+    async def _notebook_runner(
+        self, request: NotebookRun, events: EventBuffer | None
+    ) -> tuple["Runner", Destination]:
         from cellblock.notebook.runner import Runner
 
         self._require_tool("Python", "bash-only")
@@ -372,7 +497,7 @@ class Controller:
         self.audit.require(
             "notebook_write", action="run", path=request.output or request.path, cwd=request.cwd
         )
-        return await self._saying_if_held(await self.runs.run(runner, destination))
+        return runner, destination
 
     @handles(ops.EXPORT_SESSION)
     async def _export_session(self, request: SessionExport) -> NotebookExported:
@@ -457,6 +582,7 @@ class Controller:
 
     @handles(ops.WARM_UP)
     async def _warm_up(self, _: Nothing) -> Done:
+        self._follow_jobs()
         await self.sessions.warm_up()
         return Done(text="The gateway is ready.")
 

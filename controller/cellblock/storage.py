@@ -2,6 +2,7 @@
 
 import asyncio
 import fcntl
+import hashlib
 import os
 import secrets
 import tempfile
@@ -13,6 +14,11 @@ from pathlib import Path
 def private_folder(path: Path) -> Path:
     path.mkdir(mode=0o700, parents=True, exist_ok=True)
     return path
+
+
+def workspace_folder(parent: Path, workspace: Path) -> Path:
+    """One workspace's part of a folder in the home. It is not made."""
+    return parent / hashlib.sha256(os.fsencode(workspace)).hexdigest()[:16]
 
 
 def replace_file(path: Path, data: bytes, mode: int = 0o600) -> None:

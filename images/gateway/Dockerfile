@@ -46,7 +46,7 @@ RUN chmod -R a+rX /opt/cellblock \
     && echo 'import cellblock_gateway.fonts; cellblock_gateway.fonts.extend(__name__)' \
         | tee -a matplotlib/font_manager.py >> matplotlib/_mathtext.py \
     && python3 -m compileall -q matplotlib/font_manager.py matplotlib/_mathtext.py \
-    && install -d -m 0700 -o 60999 /run/cellblock \
+    && install -d -m 0700 -o 60999 /run/cellblock /run/cellblock/jobs \
     && install -d -m 0777 /run/cellblock/socket /run/cellblock/egress /packages \
     && install -d -m 1333 /private && install -d -m 1373 -g 60999 /outbox \
     && groupadd --gid 1000 user \

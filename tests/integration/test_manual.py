@@ -13,7 +13,16 @@ PAGES = sorted([DOCS.parent / "README.md", DOCS.parent / "CHANGELOG.md", *DOCS.g
 
 
 @pytest.mark.parametrize(
-    "page", ["../README.md", "sdk.md", "output.md", "checkpoints.md", "notebooks.md", "files.md"]
+    "page",
+    [
+        "../README.md",
+        "sdk.md",
+        "output.md",
+        "checkpoints.md",
+        "jobs.md",
+        "notebooks.md",
+        "files.md",
+    ],
 )
 def test_the_examples_run(page, place, open_box):
     open_box()  # It stops the gateway afterwards.

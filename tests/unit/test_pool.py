@@ -119,7 +119,9 @@ def test_the_queue_has_a_limit_of_its_own(world):
 def test_a_timeout_is_at_most_ten_minutes(world):
     call = world.begin(world.controller(), "~s", "wait", timeout=9999)
     world.loop.advance(605, step=5)
-    assert call.result().notices == ["Command timed out after 600 seconds"]
+    clamped, timed_out, advice = call.result().notices
+    assert (clamped.code, timed_out) == ("timeout_clamped", "Command timed out after 600 seconds")
+    assert advice == "To run longer, start it as a job, in the background."
 
 
 @pytest.mark.parametrize("mark", ["", "~"])

@@ -1,6 +1,5 @@
 """One workspace's artifacts: adding, finding and expiring them."""
 
-import hashlib
 import os
 import re
 import time
@@ -18,7 +17,7 @@ from cellblock.artifacts.pages import BLOCK, Pages
 from cellblock.errors import InvalidRequest, NotFound, StorageError
 from cellblock.models.artifacts import Artifact, ArtifactPage, ArtifactRead
 from cellblock.settings import Settings
-from cellblock.storage import replace_file
+from cellblock.storage import replace_file, workspace_folder
 
 MAX_LISTED = 1000
 PRUNE_SECONDS = 600
@@ -35,7 +34,7 @@ class Store:
 
     def __init__(self, settings: Settings) -> None:
         self._root = settings.home / "artifacts"
-        self.folder = self._root / hashlib.sha256(os.fsencode(settings.workspace)).hexdigest()[:16]
+        self.folder = workspace_folder(self._root, settings.workspace)
         self._settings = settings
         self._newest_expired = self.folder / "expired"
         self._allowance = 0  # The bytes that may be added before the next pruning.

@@ -79,6 +79,7 @@ def gateway(
     mounts: list[HostFolder | Volume] = [
         Volume("socket", str(SOCKET.parent)),
         Volume("outboxes", OUTBOX),
+        Volume("jobs", "/run/cellblock/jobs", outlasts_container=True),
         Volume("packages", "/packages", outlasts_container=True),
     ]
     for place in workspace_places(data):

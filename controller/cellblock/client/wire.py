@@ -10,7 +10,7 @@ from cellblock.models.base import Done, Request, Response
 from cellblock.models.files import FileInfo, FileRef, FileSource
 from cellblock.models.operations import Operation
 
-MAX_BODY_BYTES = 64 << 20
+MAX_BODY_BYTES = 96 << 20  # An exec's standard input, in base64, fits.
 LOOPBACK = ("localhost", "127.0.0.1", "::1")
 EVENTS = "text/event-stream"
 REQUEST_ID = r"^[A-Za-z0-9_-]{1,64}$"

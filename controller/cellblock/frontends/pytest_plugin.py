@@ -40,7 +40,7 @@ def _record(transport: Any, show: Callable[[str], None]) -> None:
     def note(request: Any, answer: Any) -> None:
         nonlocal last
         # A stream may be made of `perform`, and then its result comes by twice.
-        if hasattr(answer, "ok") and answer is not last:
+        if hasattr(answer, "ok") and hasattr(answer, "text") and answer is not last:
             last = answer
             sent = [cell.code for cell in getattr(request, "cells", [])] or [
                 getattr(request, "command" if answer.kind == "result" else "path")

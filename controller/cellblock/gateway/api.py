@@ -12,11 +12,11 @@ from typing import Any
 from urllib.parse import urlsplit
 
 import httpx
-from websockets.asyncio.client import connect
+from websockets.asyncio.client import ClientConnection, connect
 from websockets.exceptions import InvalidStatus, WebSocketException
 from websockets.typing import Subprotocol
 
-from cellblock.errors import Conflict, GatewayError
+from cellblock.errors import Busy, Conflict, GatewayError
 from cellblock.kernel import wire
 from cellblock.kernel.connection import Connection
 
@@ -35,6 +35,10 @@ class Unresponsive(Unreachable):
 
 class KernelGone(GatewayError):
     """The gateway answered, and does not have that kernel."""
+
+
+class JobGone(GatewayError):
+    """The gateway answered, and does not have that job."""
 
 
 class OutOfDescriptors(GatewayError):
@@ -96,7 +100,8 @@ class Api:
             method,
             self._base + path,
             headers=self._headers,
-            json=body,
+            content=body if isinstance(body, bytes) else None,
+            json=None if isinstance(body, bytes) else body,
             extensions={"timeout": httpx.Timeout(seconds).as_dict()},
         )
         try:
@@ -113,13 +118,28 @@ class Api:
         return GatewayError(f"{self.url} does not answer like a Jupyter gateway.")
 
     async def connect(self, kernel_id: str, seconds: float) -> Connection:
-        client, path = wire.new_id(), f"/api/kernels/{kernel_id}/channels"
+        """A connection to a kernel's channels."""
+        client = wire.new_id()
+        path = f"/api/kernels/{kernel_id}/channels?session_id={client}"
+        socket = await self.open_socket(path, seconds, wire.SUBPROTOCOL)
+        if socket.subprotocol != wire.SUBPROTOCOL:
+            await socket.close()
+            raise GatewayError(
+                f"The gateway at {self.url} does not speak {wire.SUBPROTOCOL}. "
+                "Use Kernel Gateway 3 or Jupyter Server 2, or newer."
+            )
+        return Connection(socket, client)
+
+    async def open_socket(
+        self, path: str, seconds: float, subprotocol: str | None = None
+    ) -> ClientConnection:
+        """A WebSocket."""
         route: dict[str, Any] = {"unix": True, "path": self.socket} if self.socket else {}
         try:
-            socket = await connect(
-                f"ws{self._base.removeprefix('http')}{path}?session_id={client}",
+            return await connect(
+                f"ws{self._base.removeprefix('http')}{path}",
                 additional_headers=self._headers,
-                subprotocols=[Subprotocol(wire.SUBPROTOCOL)],
+                subprotocols=[Subprotocol(subprotocol)] if subprotocol else None,
                 compression=None,
                 proxy=None,
                 ssl=self._tls,
@@ -135,13 +155,6 @@ class Api:
             raise self._rejected(error.response.status_code, "", path) from None
         except (OSError, WebSocketException) as error:
             raise self._unreachable(error) from None
-        if socket.subprotocol != wire.SUBPROTOCOL:
-            await socket.close()
-            raise GatewayError(
-                f"The gateway at {self.url} does not speak {wire.SUBPROTOCOL}. "
-                "Use Kernel Gateway 3 or Jupyter Server 2, or newer."
-            )
-        return Connection(socket, client)
 
     async def close(self) -> None:
         self._is_closed = True
@@ -178,6 +191,10 @@ class Api:
             )
         if status == 404 and "/kernels/" in path:
             return KernelGone(f"The gateway at {self.url} no longer has this kernel.")
+        if status == 404 and "/jobs/" in path:
+            return JobGone(f"The gateway at {self.url} does not have this job.")
+        if status == 429:
+            return Busy(f"The gateway at {self.url} is too busy.")
         if status == 409:
             return Conflict(reason)
         if OutOfDescriptors.is_cause_of(body):

@@ -59,6 +59,10 @@ class Gateway:
         answer = await self.api.request("POST", "/api/cellblock/refusals")
         return parse(protocol.Refusals, answer).hosts
 
+    async def abandon_kernel(self, kernel_id: str) -> None:
+        """It ends as soon as it has no job and no client."""
+        await self.api.request("POST", f"/api/cellblock/kernels/{kernel_id}/abandon", {})
+
     async def end_kernel(self, kernel_id: str) -> None:
         """If this fails, the kernel's lease or its gateway's end will see to it."""
         seconds = SILENT_SECONDS if self.api.is_silent else REQUEST_SECONDS

@@ -20,15 +20,15 @@ MAX_LINE_BYTES = 64 << 10
 Entries = AsyncGenerator[tuple[OutboxEntry, bytes], None]
 
 
-def read_outbox(gateway: Gateway, kernel_id: str, request: OutboxRequest) -> Entries:
+def read_outbox(gateway: Gateway, scratch_id: str, request: OutboxRequest) -> Entries:
     """Raises `GatewayError` or `OSError` if it is cut short."""
     if gateway.can(Capability.ARTIFACTS):
-        return _from_the_gateway(gateway, kernel_id, request)
+        return _from_the_gateway(gateway, scratch_id, request)
     return _from_this_host(gateway, request)
 
 
-async def _from_the_gateway(gateway: Gateway, kernel_id: str, request: OutboxRequest) -> Entries:
-    path = f"/api/cellblock/kernels/{kernel_id}/outbox"
+async def _from_the_gateway(gateway: Gateway, scratch_id: str, request: OutboxRequest) -> Entries:
+    path = f"/api/cellblock/outbox/{scratch_id}"
     async with gateway.api.streaming("POST", path, asdict(request)) as blocks:
         received = bytearray()
         while line := await _take_line(received, blocks):

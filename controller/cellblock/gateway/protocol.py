@@ -29,6 +29,7 @@ class Capability(StrEnum):
     # It lists its kernels, knows which are busy, never restarts one by itself, and tells of a
     # death only after all that the kernel had said.
     EXACT_STATE = "exact_state"
+    JOBS = "jobs"  # It runs commands, and jobs.
     ARTIFACTS = "artifacts"  # It sends the files in $ARTIFACTS.
 
 
@@ -60,6 +61,7 @@ class KernelModel:
     scratch_id: str = ""  # Names the session's private folders, which its forks share.
     checkpoints: list[str] = field(default_factory=list)
     position: Position = field(default_factory=Position)  # That of its variables.
+    job: str | None = None  # The one that is running cells in it.
     is_rescue_due: bool = False  # A rescue copy is planned, or is being taken.
     rescue_obstacle: str = ""  # Why the rescue copy is not newer, if one was refused.
 
@@ -118,3 +120,84 @@ class OutboxEntry:
     changed: int
     follows: int = 0
     is_sent: bool = False  # False for a file that is known, or is past `max_bytes`.
+
+
+class Cause(StrEnum):
+    """Why a command or a job ended."""
+
+    EXIT = "exit"  # By itself, well or badly.
+    TIMEOUT = "timeout"
+    KILLED = "killed"  # At a controller's request.
+    OVERFLOW = "overflow"  # Its output passed the limit.
+    STORAGE = "storage"  # Its output could not be written.
+    DIED = "died"  # The kernel that ran its cells is gone.
+    GATEWAY_ENDED = "gateway_ended"
+
+
+@dataclass
+class Ending:
+    """How a command or a job ended."""
+
+    cause: Cause
+    exit_code: int  # As a shell gives it: 128 plus the number of a signal.
+    volume_mark: int | None = None  # As in a `CellReport`.
+
+
+@dataclass
+class Command:
+    """A process of the sandbox's own, which belongs to no session."""
+
+    argv: list[str]
+    cwd: str
+    env: dict[str, str]
+
+
+@dataclass
+class ExecRequest:
+    """The first message on an exec's WebSocket. Standard input follows, and then an empty message.
+
+    Each message back starts with a byte: STDOUT, STDERR, or last ENDING, for an `Ending` in JSON.
+    """
+
+    id: str
+    command: Command
+    seconds: float
+
+
+ENDING, STDOUT, STDERR = b"0", b"1", b"2"
+
+
+@dataclass
+class JobCell:
+    """One of a job's cells."""
+
+    request: list[str]  # The four parts of its `execute_request`.
+    may_fail: bool = False
+
+
+@dataclass
+class JobRequest:
+    """Either a command, or cells for a kernel.
+
+    A command's log is its standard output and error. That of cells is their messages, each after
+    its length in `FRAME_HEAD_BYTES`, least first, and in Jupyter's binary WebSocket form.
+    """
+
+    id: str
+    seconds: float
+    max_bytes: int
+    max_jobs: int
+    command: Command | None = None
+    kernel_id: str | None = None
+    cells: list[JobCell] = field(default_factory=list)
+
+
+FRAME_HEAD_BYTES = 4
+
+
+@dataclass
+class JobModel:
+    """How a job stands."""
+
+    size: int  # Of its log so far.
+    ending: Ending | None = None

@@ -58,15 +58,7 @@ class Kernel:
         history: bool = True,
     ) -> RunningCell:
         """Begin a cell. The caller must `finish` it."""
-        content = {
-            "code": code,
-            "silent": silent,
-            "store_history": history and not silent,
-            "allow_stdin": True,
-            "stop_on_error": False,
-        }
-        metadata: dict[str, object] = {protocol.METADATA_KEY: options or {}}
-        request = wire.Request("execute_request", content, metadata=metadata)
+        request = execute_request(code, options, silent=silent, history=history)
         return await self._begin(request, Execution(started=silent), stop)
 
     async def wait_until_idle(self, *, interrupt: bool) -> Execution:
@@ -113,3 +105,18 @@ class Kernel:
             await self.gateway.end_kernel(self.id)
             raise
         return self
+
+
+def execute_request(
+    code: str, options: ExecutionOptions | None, *, silent: bool = False, history: bool = True
+) -> wire.Request:
+    """Without `options`, those of the kernel's last cell still hold."""
+    content = {
+        "code": code,
+        "silent": silent,
+        "store_history": history and not silent,
+        "allow_stdin": True,
+        "stop_on_error": False,
+    }
+    metadata: dict[str, object] = {protocol.METADATA_KEY: options or {}}
+    return wire.Request("execute_request", content, metadata=metadata)

@@ -35,7 +35,8 @@ def new_id() -> str:
     return secrets.token_hex(16)
 
 
-def encode(request: Request, request_id: str, client: str) -> bytes:
+def parts(request: Request, request_id: str, client: str) -> list[bytes]:
+    """The header, the parent, the metadata and the content."""
     header = {
         "msg_id": request_id,
         "msg_type": request.kind,
@@ -44,12 +45,13 @@ def encode(request: Request, request_id: str, client: str) -> bytes:
         "date": datetime.now(UTC),
         "version": "5.3",
     }
-    parts = [
-        request.channel.encode(),
-        *map(to_json, (header, {}, request.metadata, request.content)),
-    ]
-    offsets = list(accumulate(map(len, parts), initial=8 * (len(parts) + 2)))
-    return b"".join([struct.pack(f"<{len(offsets) + 1}Q", len(offsets), *offsets), *parts])
+    return [to_json(part) for part in (header, {}, request.metadata, request.content)]
+
+
+def encode(request: Request, request_id: str, client: str) -> bytes:
+    pieces = [request.channel.encode(), *parts(request, request_id, client)]
+    offsets = list(accumulate(map(len, pieces), initial=8 * (len(pieces) + 2)))
+    return b"".join([struct.pack(f"<{len(offsets) + 1}Q", len(offsets), *offsets), *pieces])
 
 
 def decode(frame: bytes) -> Message:

@@ -1,14 +1,18 @@
 """What all models have in common."""
 
+import base64
 from typing import Annotated, Any, Self
 
 from pydantic import (
     AfterValidator,
     BaseModel,
+    BeforeValidator,
     ConfigDict,
     Field,
+    PlainSerializer,
     ValidationError,
     ValidatorFunctionWrapHandler,
+    WithJsonSchema,
     WrapValidator,
 )
 
@@ -50,6 +54,10 @@ def _encodable(text: str) -> str:
     return text
 
 
+def _from_base64(data: object) -> object:
+    return base64.b64decode(data, validate=True) if isinstance(data, str) else data
+
+
 def _explained(words: str) -> WrapValidator:
     """pydantic's own message for a pattern is the pattern."""
 
@@ -70,6 +78,12 @@ _AS_A_VARIABLE = _explained("should be letters, digits and _, and not start with
 _WITHOUT_NUL = _explained("should hold no NUL character")
 
 Text = Annotated[str, AfterValidator(_encodable)]
+Binary = Annotated[
+    bytes,
+    BeforeValidator(_from_base64),
+    PlainSerializer(lambda data: base64.b64encode(data).decode(), str, when_used="json"),
+    WithJsonSchema({"type": "string", "contentEncoding": "base64"}),
+]
 # Linux takes 128 KiB for one argument or variable.
 Argument = Annotated[str, Field(pattern=r"^[^\x00]*$", max_length=130_000), _WITHOUT_NUL]
 PathText = Annotated[str, Field(pattern=r"^[^\x00]*$", min_length=1, max_length=4096), _WITHOUT_NUL]

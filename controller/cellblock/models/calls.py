@@ -1,13 +1,21 @@
 """A call: the cells that go in, the events on the way, and the result."""
 
-import base64
-from typing import Annotated, Any, Literal, Self
+from typing import Any, Literal, Self
 
-from pydantic import BeforeValidator, Field, PlainSerializer, ValidationError
+from pydantic import Field, ValidationError
 
 from cellblock.errors import CallFailed, InvalidRequest, explain
 from cellblock.models.artifacts import Artifact, OutputBound
-from cellblock.models.base import Argument, Env, PathText, Request, Response, SessionName, Text
+from cellblock.models.base import (
+    Argument,
+    Binary,
+    Env,
+    PathText,
+    Request,
+    Response,
+    SessionName,
+    Text,
+)
 from cellblock.models.files import Change
 from cellblock.models.notices import WithNotices
 
@@ -74,11 +82,7 @@ class CellResult(Response):
 
 class Image(Response):
     mime: Literal["image/png", "image/jpeg"]
-    data: Annotated[
-        bytes,
-        BeforeValidator(lambda data: base64.b64decode(data) if isinstance(data, str) else data),
-        PlainSerializer(lambda data: base64.b64encode(data).decode(), str, when_used="json"),
-    ] = Field(repr=False, description="Base64 in JSON.")
+    data: Binary = Field(repr=False, description="Base64 in JSON.")
 
 
 class Truncation(Response):

@@ -19,6 +19,18 @@ from cellblock.models.files import (
     UndoRequest,
 )
 from cellblock.models.gateways import Description, GatewayStatus
+from cellblock.models.jobs import (
+    CellsJob,
+    CommandJob,
+    ExecRequest,
+    ExecResult,
+    JobList,
+    JobRead,
+    JobReport,
+    JobWait,
+    JobWrite,
+    NotebookJob,
+)
 from cellblock.models.notebooks import (
     NotebookCreate,
     NotebookEdit,
@@ -47,6 +59,16 @@ class Operation(Generic[Asked, Answer]):
 
 EXECUTE = Operation("execute", "POST /v1/execute", ExecuteRequest, Result, streams=True)
 BASH = Operation("bash", "POST /v1/bash", BashRequest, Result, streams=True)
+EXEC = Operation("exec", "POST /v1/exec", ExecRequest, ExecResult, streams=True)
+
+START_COMMAND = Operation("start_command", "POST /v1/jobs/command", CommandJob, JobReport)
+START_CELLS = Operation("start_cells", "POST /v1/jobs/cells", CellsJob, JobReport)
+START_NOTEBOOK = Operation("start_notebook", "POST /v1/jobs/notebook", NotebookJob, JobReport)
+LIST_JOBS = Operation("list_jobs", "GET /v1/jobs", Nothing, JobList)
+READ_JOB = Operation("read_job", "GET /v1/jobs/{id}", JobRead, JobReport)
+WAIT_FOR_JOB = Operation("wait_for_job", "POST /v1/jobs/{id}/wait", JobWait, JobReport)
+WRITE_TO_JOB = Operation("write_to_job", "POST /v1/jobs/{id}/input", JobWrite, Done)
+KILL_JOB = Operation("kill_job", "POST /v1/jobs/{id}/kill", JobRead, JobReport)
 
 LIST_SESSIONS = Operation("list_sessions", "GET /v1/sessions", Nothing, SessionList)
 INTERRUPT = Operation("interrupt", "POST /v1/sessions/{session}/interrupt", SessionRef, Done)

@@ -33,7 +33,10 @@ EARLIER_CELLS_NOT_RUN = Notice(
 
 
 class Runner(Run[NotebookRan]):
-    """Loads the notebook as it is made, and so refuses a bad one before anything runs."""
+    """Loads the notebook as it is made, and so refuses a bad one before anything runs.
+
+    `content` is the file as it was then. A job gives it back, to save outputs long afterwards.
+    """
 
     is_notebook = True
 
@@ -44,8 +47,10 @@ class Runner(Run[NotebookRan]):
         store: Store,
         settings: Settings,
         events: EventBuffer | None,
+        content: bytes | None = None,
     ) -> None:
-        self._plan = Plan(notebooks.load(request), request)
+        self.content, notebook = notebooks.load_with_content(request, content)
+        self._plan = Plan(notebook, request)
         super().__init__(self._plan.code, request.timeout, settings, events)
         self._request, self._notebooks = request, notebooks
         self._target = FileRef(path=request.output or request.path, cwd=request.cwd)

@@ -60,10 +60,18 @@ class NotebookStore:
         self._locks = settings.home / "notebook-locks"
 
     def load(self, ref: FileRef) -> Notebook:
+        """Raises `InvalidRequest`, with the path and the cause."""
+        return self.load_with_content(ref)[1]
+
+    def load_with_content(
+        self, ref: FileRef, earlier: bytes | None = None
+    ) -> tuple[bytes, Notebook]:
+        """The file and its notebook, or those of an `earlier` version of it."""
         with self._workspace.locate(ref) as place:
             if self._workspace.rule_at(place) is Rule.HIDDEN:
                 raise Refused(f"{ref.path} is hidden. To read it, lift its glob in hide.")
-            return Notebook(place.path, _read(self._workspace, place))
+            content = _read(self._workspace, place) if earlier is None else earlier
+            return content, Notebook(place.path, content)
 
     @contextmanager
     def slot(self, ref: FileRef) -> Iterator[Slot]:

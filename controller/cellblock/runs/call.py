@@ -6,12 +6,12 @@ from cellblock.models.calls import BashRequest, CellResult, ExecuteRequest, Resu
 from cellblock.models.notices import Notice
 from cellblock.output.events import EventBuffer
 from cellblock.output.sink import Sink
+from cellblock.runs.outbox import saved_notices
 from cellblock.runs.outcome import MAX_ARTIFACTS_LISTED
 from cellblock.runs.run import Circumstances, Run
 from cellblock.sanitiser import sanitise
 from cellblock.settings import Settings
 
-MAX_FILES_NAMED = 10
 STREAM_DROPPED = Notice(
     "stream_dropped", "The stream was not being read, so its last events were left out of it."
 )
@@ -69,9 +69,7 @@ class Call(Run[Result]):
         notices += [*circumstances.notices, *self._sink.notices]
         if self.events and self.events.has_dropped:
             notices.append(STREAM_DROPPED)
-        for file in circumstances.files[:MAX_FILES_NAMED]:
-            text = f"Saved {file.name[:200]} as artifact://{file.id}"
-            notices.append(Notice("file_saved", text, name=file.name, artifact=file.id))
+        notices += saved_notices(circumstances.files)
         fields["artifacts"] += circumstances.files
         count = len(fields["artifacts"])
         if count > MAX_ARTIFACTS_LISTED:

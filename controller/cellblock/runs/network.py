@@ -13,7 +13,7 @@ logger = logging.getLogger(__name__)
 MAX_NAMED = 10
 
 
-async def refusal_notices(backend: Backend, audit: AuditLog, session: str) -> list[Notice]:
+async def refusal_notices(backend: Backend, audit: AuditLog, session: str | None) -> list[Notice]:
     """For the refusals since any session's last call. Sandboxed code chose the names in them."""
     allowed, gateway = backend.settings.allow_hosts, backend.gateway
     if not allowed or not gateway or gateway.api.is_silent:

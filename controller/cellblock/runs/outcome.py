@@ -10,8 +10,10 @@ from cellblock.output.excerpt import bounded
 from cellblock.output.sink import traceback_text
 from cellblock.sanitiser import sanitise
 from cellblock.settings import Settings
+from cellblock.settings.sessions import MAX_TIMEOUT
 
 MAX_ARTIFACTS_LISTED = 100
+RUN_AS_A_JOB = "start it as a job, in the background."
 STDIN_REQUESTED = Notice(
     "stdin_requested",
     "The code asked for input, which nobody can give. Pass the data in the code.",
@@ -48,8 +50,7 @@ def notices(
     """Of a run that ended with `status`, and whose last cell was `execution`."""
     found = []
     if status == "timeout":
-        text = f"Command timed out after {seconds:g} seconds"
-        found.append(Notice("timeout", text, seconds=seconds))
+        found += timeout_notices(seconds)
     elif stop.reason == "overflow":
         limit = settings.max_artifact_bytes
         text = f"The cell was stopped: its output passed {limit} bytes"
@@ -61,6 +62,26 @@ def notices(
     if status == "error" and execution.error and _lacks_a_package(execution.error):
         found.append(Notice("missing_package", _how_to_add_a_package(settings)))
     return found
+
+
+def timeout_notices(seconds: float) -> list[Notice]:
+    longer = f"To run longer, {RUN_AS_A_JOB}"
+    if seconds < MAX_TIMEOUT:
+        longer = f"To run longer, raise `timeout`, up to {MAX_TIMEOUT}; or {RUN_AS_A_JOB}"
+    return [
+        Notice("timeout", f"Command timed out after {seconds:g} seconds", seconds=seconds),
+        Notice("run_longer", longer),
+    ]
+
+
+def clamp_notices(asked: float | None, seconds: float) -> list[Notice]:
+    """If a call was given less time than it asked for."""
+    if asked is None or asked <= seconds:
+        return []
+    text = (
+        f"`timeout` was cut to {seconds:g} seconds, the most for a call. For more, {RUN_AS_A_JOB}"
+    )
+    return [Notice("timeout_clamped", text, seconds=seconds)]
 
 
 def _lacks_a_package(error: Raised) -> bool:

@@ -70,7 +70,7 @@ class Run(ABC, Generic[ResultT]):
         events: EventBuffer | None,
     ) -> None:
         self.code, self.settings, self.events = code, settings, events
-        self.seconds = settings.timeout_for(timeout)
+        self.seconds, self._asked_seconds = settings.timeout_for(timeout), timeout
         self.stop = Stop()
         self.status: Status = "ok"
         self.cells = [CellResult(index=index) for index in code]
@@ -126,6 +126,11 @@ class Run(ABC, Generic[ResultT]):
         await self.finish(has_failed=False)
 
     @property
+    def summary(self) -> str:
+        """Its first cell, by which a list of calls shows it."""
+        return next(iter(self.code.values()), "")
+
+    @property
     def error(self) -> CellError | None:
         if not self.failed or self.status != "error":
             return None
@@ -133,7 +138,7 @@ class Run(ABC, Generic[ResultT]):
 
     def outcome_notices(self) -> list[Notice]:
         """How the run ended, and what to do about it."""
-        return outcome.notices(
+        return outcome.clamp_notices(self._asked_seconds, self.seconds) + outcome.notices(
             self.status, self.last_execution, self.stop, self.seconds, self.settings
         )
 

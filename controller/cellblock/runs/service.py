@@ -1,12 +1,15 @@
 """Takes a run from its request to its result. Every way of running cells comes through here."""
 
+from collections.abc import AsyncIterator
+from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from dataclasses import dataclass
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from cellblock.artifacts.store import Store
 from cellblock.audit import AuditLog
 from cellblock.backends import Backend
 from cellblock.cancellation import Stop, Stopped, to_the_end
+from cellblock.errors import Conflict
 from cellblock.gateway.protocol import Capability
 from cellblock.models.calls import Result
 from cellblock.models.notebooks import NotebookRan
@@ -42,9 +45,7 @@ class Runs:
     async def run(self, run: Run[ResultT], to: Destination) -> ResultT:
         """The waits can be cancelled. After them, a cancellation stops the code, and is raised
         once it has stopped. What the result would have said of lost state is kept for the next."""
-        pool, stop = self._pool, run.stop
-        name = None if self._settings.kernel_mode == "per-call" else to.name
-        async with pool.acquire(name, to.cwd, stop, is_one_off=not to.keep) as session:
+        async with self._acquire(run, to) as session:
             try:
                 await self._wait_for_turn(run, session, to)
             except Stopped:
@@ -52,9 +53,23 @@ class Runs:
                 await run.run_cells(SessionTarget(session, run, outbox))  # It skips them all.
                 result = run.result(_circumstances(session, 0))
             else:
-                result = await to_the_end(self._run_in(session, run, to), stop)
+                result = await to_the_end(self._run_in(session, run, to), run.stop)
             session.clear_notices()
             return result
+
+    @asynccontextmanager
+    async def prepared(self, run: Run[Any], to: Destination) -> AsyncIterator[Session]:
+        """The session as `run` would find it for its first cell, for a caller who sends them."""
+        async with self._acquire(run, to) as session:
+            try:
+                await self._wait_for_turn(run, session, to)
+            except Stopped:
+                raise Conflict("Nothing was started: the session was interrupted.") from None
+            self._audit_call_in(session, run, to)
+            await self._backend.sync.now(only_for_host=True)
+            await to_the_end(self._pool.prepare(session, to.env, to.reset))
+            session.begin_call(run.summary)
+            yield session
 
     async def run_on_host(self, run: Run[Result], to: Destination, why: str) -> Result:
         """The fall-back of the `local` backend, when it has no Python to run bash from."""
@@ -76,6 +91,10 @@ class Runs:
             stop.set()
         return bool(stops)
 
+    def _acquire(self, run: Run[Any], to: Destination) -> AbstractAsyncContextManager[Session]:
+        name = None if self._settings.kernel_mode == "per-call" else to.name
+        return self._pool.acquire(name, to.cwd, run.stop, is_one_off=not to.keep)
+
     async def _wait_for_turn(self, run: Run[ResultT], session: Session, to: Destination) -> None:
         """For the gateway, and for a place. Raises `Stopped` on an interrupt."""
         async with self._pool.waiting(run.stop):
@@ -84,21 +103,18 @@ class Runs:
         await self._pool.wait_for_place(session, run.stop, run.seconds)
 
     async def _run_in(self, session: Session, run: Run[ResultT], to: Destination) -> ResultT:
-        name, gateway = session.record.name, self._backend.gateway
-        env = session.record.env if to.env is None else to.env
-        is_contained = gateway is not None and gateway.can(Capability.CONTAINED)
-        self._audit_call(run, name, to.cwd, env, is_contained)
-        summary = next(iter(run.code.values()), "")
-        async with self._backend.sync.running(name, summary, run.stop.set) as activity:
+        name = session.record.name
+        self._audit_call_in(session, run, to)
+        async with self._backend.sync.running(name, run.summary, run.stop.set) as activity:
             await self._pool.prepare(session, to.env, to.reset)
-            session.begin_call(summary)
+            session.begin_call(run.summary)
 
             outbox = Outbox(session, self._store, self._settings.max_artifact_bytes)
             target = SessionTarget(session, run, outbox)
             await run.run_cells(target)
             if target.report:
                 activity.mark = target.report.volume_mark
-                await outbox.collect(target.report.outbox_stamp)
+                await outbox.collect_if_changed(target.report.outbox_stamp)
 
         circumstances = _circumstances(session, session.record.calls)
         circumstances.notices += outbox.notices
@@ -109,6 +125,12 @@ class Runs:
         if isinstance(result, Result):
             result.changes = activity.changes
         return self._audited(result, name, to.cwd)
+
+    def _audit_call_in(self, session: Session, run: Run[Any], to: Destination) -> None:
+        gateway = self._backend.gateway
+        is_contained = gateway is not None and gateway.can(Capability.CONTAINED)
+        env = session.record.env if to.env is None else to.env
+        self._audit_call(run, session.record.name, to.cwd, env, is_contained)
 
     def _audit_call(
         self,

@@ -44,7 +44,7 @@ class SessionTarget:
         is_lost = execution.death or execution.killed or execution.disconnected
         self.report = None if is_lost else cell.report
         if is_lost:
-            await self._outbox.collect(None)  # The folder may go with the kernel.
+            await self._outbox.collect_if_changed(None)  # The folder may go with the kernel.
         await self._session.settle(cell)
         return cell.never_ran and self._may_retry and self._session.record.deaths < 2
 

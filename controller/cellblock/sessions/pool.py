@@ -43,6 +43,7 @@ class Pool:
         self._sessions: dict[tuple[str, str], Session] = {}  # The oldest first.
         self._kept: set[Session] = set()  # They keep a kernel between calls.
         self._visiting: set[Session] = set()  # They have a place until they are released.
+        self._in_jobs: set[Session] = set()  # They need no place: `max_jobs` bounds them.
         self._entrance, self._released = asyncio.Lock(), asyncio.Event()
         self._closing = Stop()
         self._last_used = time.time()
@@ -129,7 +130,7 @@ class Pool:
 
     def records(self, name: str | None = None) -> list[Record]:
         """Of the sessions that have a kernel, in this process or, if they are named, in any."""
-        found = [each.record for each in self._with_places() if not each.record.is_named]
+        found = [each.record for each in self._looked_after() if not each.record.is_named]
         if name is None:
             found += self._store.current()
         elif is_named(name):
@@ -179,7 +180,7 @@ class Pool:
     async def sweep(self) -> None:
         """End sessions that have been idle for too long, and see to those that have died."""
         left_behind = [record for record in self._store.current() if record.is_expired]
-        records = [*(session.record for session in self._kept), *left_behind]
+        records = [*(session.record for session in self._kept | self._in_jobs), *left_behind]
         for name, cwd in sorted({(record.name, record.cwd) for record in records}):
             try:
                 async with self._if_idle(name, cwd) as session:
@@ -224,6 +225,9 @@ class Pool:
 
     def _with_places(self) -> set[Session]:
         return self._kept | self._visiting
+
+    def _looked_after(self) -> set[Session]:
+        return self._kept | self._visiting | self._in_jobs
 
     def _counted(self) -> Iterable[Session]:
         return (session for session in self._with_places() if not _is_doctor_s(session))
@@ -286,10 +290,16 @@ class Pool:
     def _tidy(self, session: Session) -> None:
         """Forget a session that nobody is using, unless there is something to remember."""
         self._released.set()
+        if session.record.job:
+            self._in_jobs.add(session)
+        elif session.kernel or not session.record.kernel or session.record.is_named:
+            self._in_jobs.discard(session)
         if session.lock.users or session.kernel:
             return
         self._kept.discard(session)
         key = (session.record.name, session.record.cwd)
+        if session in self._in_jobs:
+            return
         self._sessions.pop(key, None)
         if not (session.record.is_named or session.record.is_blank):
             self._sessions[key] = session  # Its record is nowhere else. Now it is the newest.

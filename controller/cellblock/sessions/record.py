@@ -13,6 +13,7 @@ from cellblock.models.calls import State
 from cellblock.models.notices import WithNotices
 
 FORMAT = 1
+BEGINNING_CHARS = 60
 # A session without a kernel is remembered this long, so that its next call hears why.
 REMEMBERED_SECONDS = 30 * 86400
 
@@ -52,6 +53,7 @@ class Record(WithNotices):
     kernel: str | None = None
     sender: str | None = None  # How a stock kernel signs; it changes when the kernel is restarted.
     running: bool = False
+    job: str | None = None  # One that was running cells in the kernel, when last we looked.
     deaths: int = 0  # Since a cell last completed.
     checkpoints: list[str] = []  # As the gateway last listed them.
     checkpoint_envs: dict[str, dict[str, str]] = {}  # Of those taken under another `env`.
@@ -91,6 +93,12 @@ def notebook_session(path: str) -> str:
     """The name of a notebook's own session, from its path in the workspace."""
     stem = re.sub(r"[^A-Za-z0-9_]+", "_", os.path.basename(path).removesuffix(".ipynb"))
     return f"notebook-{stem[:30]}-{hashlib.sha256(os.fsencode(path)).hexdigest()[:8]}"
+
+
+def beginning_of(code: str) -> str:
+    """Enough of it, on one line, to know it by."""
+    beginning = " ".join(code[: 4 * BEGINNING_CHARS].split())
+    return beginning[:BEGINNING_CHARS] + "..." if len(beginning) > BEGINNING_CHARS else beginning
 
 
 def is_named(session: str) -> bool:

@@ -43,8 +43,9 @@ class Sessions:
         for record in sorted(records, key=lambda record: (record.name, record.cwd)):
             kernel = kernels.get(str(record.kernel))
             # A controller that was killed has left its record saying that it runs.
-            is_busy = record.running and kernel is not None and kernel.execution_state != "idle"
-            if kernel and (is_busy or not record.is_expired):
+            is_running = record.running or record.job is not None
+            is_busy = is_running and kernel is not None and kernel.execution_state != "idle"
+            if kernel and (is_busy or record.job or not record.is_expired):
                 info = SessionInfo(
                     name=record.name,
                     cwd=record.cwd,
@@ -60,6 +61,11 @@ class Sessions:
     def interrupt(self, ref: SessionRef) -> bool:
         """False if the session has no call to interrupt. Raises `NotFound`."""
         return any([self.pool.interrupt(ref.session, cwd) for cwd in self._existing_cwds(ref)])  # noqa: C419
+
+    def jobs_of(self, ref: SessionRef) -> list[str]:
+        """The ids of jobs that may be running cells in the session."""
+        records = (self.pool.peek(ref.session, cwd) for cwd in self._cwds(ref))
+        return [record.job for record in records if record and record.job]
 
     async def close_session(self, ref: SessionRef) -> Done:
         for cwd in self._existing_cwds(ref):

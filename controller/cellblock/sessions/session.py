@@ -6,7 +6,7 @@ from contextlib import suppress
 from typing import Any
 
 from cellblock.cancellation import Stop, to_the_end
-from cellblock.errors import Conflict, GatewayError
+from cellblock.errors import Busy, Conflict, GatewayError
 from cellblock.gateway.protocol import Capability, ExecutionOptions, Position
 from cellblock.kernel.execution import UNEXPLAINED
 from cellblock.kernel.kernel import Action, Kernel
@@ -16,7 +16,7 @@ from cellblock.models.notices import Notice
 from cellblock.sessions import losses
 from cellblock.sessions.lock import SessionLock
 from cellblock.sessions.losses import Cause
-from cellblock.sessions.record import CollectedFile, RecentCall, Record
+from cellblock.sessions.record import CollectedFile, RecentCall, Record, beginning_of
 from cellblock.sessions.setup import KernelSetup, Ready, options_for
 from cellblock.sessions.state import SessionState
 from cellblock.sessions.store import RecordFile
@@ -24,7 +24,6 @@ from cellblock.sessions.transcript import Transcript
 
 MAX_PENDING_NOTICES = 10
 MAX_RECENT_CALLS = 10
-BEGINNING_CHARS = 60
 # How long after a cell's deadline the gateway kills it by itself, should this process be gone.
 KILL_MARGIN_SECONDS = 5
 
@@ -104,6 +103,7 @@ class Session:
     async def check(self, env: dict[str, str] | None, reset: bool) -> None:
         """Raises `Conflict` for a call that this session cannot take. It starts no kernel."""
         if reset:
+            await self._require_no_job()
             return
         await self.reconnect()
         if self.record.kernel and env is not None and env != self.record.env:
@@ -141,7 +141,10 @@ class Session:
         """Find out how the kernel stands. The session is left IDLE, or with NO_KERNEL.
 
         A cancellation waits for this: a rescue that was cut short would have happened, untold.
+        Raises `Busy` while a job is running in it.
         """
+        if self.record.job:
+            await self._require_no_job()
         self._observe()
         if self.state not in (SessionState.IDLE, SessionState.NO_KERNEL):
             await to_the_end(self._reconnect())
@@ -160,6 +163,8 @@ class Session:
         """Between calls: end it if it is due to end, or rescue it. This starts no gateway."""
         record = self.record
         self._observe()
+        if await self._is_in_job():
+            return
         if record.is_forgotten:
             await self.close()
         elif record.gateway != self._backend.key:
@@ -180,11 +185,8 @@ class Session:
         """Count a call, whose first cell is `code`."""
         record = self.record
         record.calls += 1
-        beginning = " ".join(code[: 4 * BEGINNING_CHARS].split())
-        if len(beginning) > BEGINNING_CHARS:
-            beginning = beginning[:BEGINNING_CHARS] + "..."
         earlier = record.recent_calls[1 - MAX_RECENT_CALLS :]
-        record.recent_calls = [*earlier, RecentCall(record.calls, 0, beginning)]
+        record.recent_calls = [*earlier, RecentCall(record.calls, 0, beginning_of(code))]
 
     async def send(
         self, code: str, stop: Stop, seconds: float, *, history: bool, is_notebook: bool
@@ -218,6 +220,56 @@ class Session:
             self.record.deaths = 0
             if cell.report.rescue_stopped:
                 self.add_notice(losses.rescue_stopped(cell.report.rescue_stopped))
+
+    # Jobs
+
+    def job_options(self, cell: int, *, is_notebook: bool) -> ExecutionOptions:
+        """For a cell of the current call, from 1, that the gateway is to send by itself."""
+        options = self._options(Position(self.record.calls, cell))
+        options.notebook = is_notebook
+        if not self.is_one_off:  # No controller is connected when the job ends.
+            options.lease = self.record.idle_timeout
+        return options
+
+    def leave_to_job(self, job_id: str, cells: list[str]) -> None:
+        """The gateway is running the current call's cells. Until it is done, calls are refused."""
+        record = self.record
+        record.job, record.recent_calls[-1] = (
+            job_id,
+            record.recent_calls[-1]._replace(cells=len(cells)),
+        )
+        note = f"The next {len(cells)} cells were started as job {job_id}, which has their outputs."
+        self.transcribe({"note": note})
+        unknown: dict[str, Any] = {
+            "status": None,
+            "execution_count": None,
+            "outputs": [],
+            "cut": False,
+        }
+        for code in cells:
+            self.transcribe({"code": code} | unknown)
+        self.clear_notices()
+        self.disconnect()
+
+    async def _require_no_job(self) -> None:
+        if await self._is_in_job():
+            raise Busy(
+                f"Nothing ran: the session is busy with job {self.record.job}. Wait for that, "
+                "kill it, or use another session."
+            )
+
+    async def _is_in_job(self) -> bool:
+        """Asks the gateway, and starts none. A session counts as used for as long as it is."""
+        record = self.record
+        if not record.job:
+            return False
+        gateway = await self._backend.reach(record.gateway)
+        kernels = await gateway.kernels([str(record.kernel)]) if gateway else {}
+        kernel = kernels.get(str(record.kernel))
+        if kernel:
+            self.mark_used()
+        record.job = kernel.job if kernel else None
+        return record.job is not None
 
     # Checkpoints
 
@@ -258,14 +310,18 @@ class Session:
             return
         await self._setup.end(record, kernel)
         self._become(SessionState.NO_KERNEL)
-        record.kernel = None
+        record.kernel = record.job = None
         self._note_checkpoints([])
         self.note_collected("", {}, {})
         if cause:
             self.add_notice(losses.variables_lost(cause), "lost")
 
     async def close(self) -> None:
-        """End the kernel, and forget that there was one."""
+        """End the kernel, and forget that there was one. An unnamed session's job outlives it."""
+        if self.record.job and not self.record.is_named:
+            await self._setup.abandon(self.record)
+            self.record.kernel = None
+            self._become(SessionState.NO_KERNEL)
         await self.end()
         self._transcript(self.record).delete()
         self.record = Record(name=self.record.name, cwd=self.record.cwd)

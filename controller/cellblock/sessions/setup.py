@@ -114,6 +114,12 @@ class KernelSetup:
                 shutil.rmtree(gateway.outbox / record.outbox, ignore_errors=True)
                 (gateway.outbox / f"{record.outbox}.json").unlink(missing_ok=True)
 
+    async def abandon(self, record: Record) -> None:
+        """Have the gateway end a session's kernel once its job has ended."""
+        with suppress(GatewayError):  # Its lease then sees to it.
+            if gateway := await self.backend.reach(record.gateway):
+                await gateway.abandon_kernel(str(record.kernel))
+
     def prepare_spare(self) -> asyncio.Task[Kernel | None] | None:
         """Begin to start the spare kernel, if one is kept and there is none."""
 

@@ -59,6 +59,8 @@ class SettingKeywords(TypedDict, total=False):
     heartbeat_interval: float
     rescue: bool
     max_checkpoints: int
+    max_jobs: int
+    max_job_seconds: float
 
     max_output_bytes: int | str
     max_media_bytes: int | str

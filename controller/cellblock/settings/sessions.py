@@ -6,6 +6,8 @@ from pydantic import NonNegativeInt, PositiveFloat, PositiveInt
 
 from cellblock.settings.values import Group
 
+MAX_TIMEOUT = 600
+
 
 class SessionSettings(Group):
     kernel_mode: Literal["session", "per-call"] = "session"
@@ -20,7 +22,9 @@ class SessionSettings(Group):
     heartbeat_interval: PositiveFloat = 5
     rescue: bool = True
     max_checkpoints: NonNegativeInt = 8
+    max_jobs: PositiveInt = 16
+    max_job_seconds: PositiveFloat = 86400
 
     def timeout_for(self, asked: float | None) -> float:
         """The seconds that a call gets, when it asked for `asked` or for nothing."""
-        return min(max(self.timeout if asked is None else asked, 1), 600)
+        return min(max(self.timeout if asked is None else asked, 1), MAX_TIMEOUT)

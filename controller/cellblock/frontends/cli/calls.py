@@ -11,8 +11,9 @@ from cellblock.frontends.cli.client import Client, own_session_name
 from cellblock.frontends.cli.invocation import Invocation
 from cellblock.frontends.cli.streams import STDERR, STDOUT
 from cellblock.models.calls import MAX_CODE_CHARS, Chunk, Progress, Result
+from cellblock.models.jobs import JobReport
 from cellblock.models.notices import Notice
-from cellblock.models.operations import BASH, EXECUTE, Operation
+from cellblock.models.operations import BASH, EXECUTE, START_CELLS, START_COMMAND, Operation
 
 RUN_LINES = 10
 
@@ -48,10 +49,8 @@ async def call(
     session: str | None,
     **where: Any,
 ) -> Result:
-    if bash and len(cells) > 1:
-        raise InvalidRequest("--bash takes one command. Put it in quotes.")
     operation: Operation[Any, Result] = BASH if bash else EXECUTE
-    what: dict[str, Any] = {"command": cells[0]["code"]} if bash else {"cells": cells}
+    what: dict[str, Any] = {"command": _one_command(cells)} if bash else {"cells": cells}
     album = Album(client.settings, images)
     # Even a call that keeps nothing has a name, by which a signal can interrupt it.
     name = own_session_name() if session is None else session
@@ -72,6 +71,20 @@ async def call(
         result = await client.follow(operation, request, plain.take)
         plain.finish([*map(album.save, result.images), *notices(result)])
     return result
+
+
+def start(cli: Invocation, cells: list[dict[str, Any]], *, bash: bool, **where: Any) -> JobReport:
+    """As `call`, in the background. A command belongs to no session."""
+    if not bash:
+        return cli.ask(START_CELLS, cells=cells, **where)
+    del where["session"], where["reset"]
+    return cli.ask(START_COMMAND, command=_one_command(cells), **where)
+
+
+def _one_command(cells: list[dict[str, Any]]) -> Any:
+    if len(cells) > 1:
+        raise InvalidRequest("--bash takes one command. Put it in quotes.")
+    return cells[0]["code"]
 
 
 async def _ignore(_: Progress) -> None:

@@ -8,9 +8,10 @@ import typer
 from typer import Argument, Context, Option
 
 from cellblock.errors import InvalidRequest
-from cellblock.frontends.cli import artifacts, files, gateways, notebooks, sessions, streams
+from cellblock.frontends.cli import artifacts, files, gateways, jobs, notebooks, sessions, streams
 from cellblock.frontends.cli.invocation import Invocation, command, enter, group
 from cellblock.frontends.cli.options import (
+    Background,
     Cwd,
     Env,
     Expand,
@@ -23,8 +24,9 @@ from cellblock.frontends.cli.options import (
 from cellblock.frontends.cli.streams import Exit
 
 app = group("cellblock", "Run Python in a locked-down container, with state kept between calls.")
-for part in files.app, notebooks.app, sessions.app, artifacts.app, gateways.app, gateways.image:
-    app.add_typer(part)
+for part in files, jobs, notebooks, sessions, artifacts, gateways:
+    app.add_typer(part.app)
+app.add_typer(gateways.image)
 
 
 @app.callback(invoke_without_command=True)
@@ -62,18 +64,25 @@ def run(
     timeout: Timeout = None,
     expand: Expand = False,
     images: Images = None,
+    background: Background = False,
 ) -> int:
     """Run cells of Python in the sandbox."""
-    from cellblock.frontends.cli.calls import call, gather
+    from cellblock.frontends.cli.calls import call, gather, start
     from cellblock.frontends.cli.client import Client
 
     cells = gather(code or [], file or [], title or [])
     where = {"reset": reset, "cwd": cwd, "env": variables(env), "timeout": timeout}
+    if background:
+        jobs.show_started(cli, start(cli, cells, bash=bash, session=session, **where))
+        return Exit.OK
     client = Client(cli.settings())
     work = call(
         cli, client, cells, bash=bash, expand=expand, images=images, session=session, **where
     )
     return Exit.after(client.drive(work).status)
+
+
+command(app, "exec")(jobs.exec_)
 
 
 @command(app, has_json=False)

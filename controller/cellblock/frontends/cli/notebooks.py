@@ -8,7 +8,8 @@ from typer import Argument, Option
 from cellblock.errors import InvalidRequest
 from cellblock.frontends.cli import streams
 from cellblock.frontends.cli.invocation import Invocation, command, group
-from cellblock.frontends.cli.options import Cwd, Env, Expand, Session, variables
+from cellblock.frontends.cli.jobs import show_started
+from cellblock.frontends.cli.options import Background, Cwd, Env, Expand, Session, variables
 
 if TYPE_CHECKING:
     from cellblock.models.calls import Image, Progress
@@ -164,12 +165,13 @@ def run(
     cwd: Cwd = None,
     env: Env = None,
     images: Images = None,
+    background: Background = False,
 ) -> int:
     """Run the code cells in the sandbox, and save their outputs."""
     from contextlib import ExitStack
 
     from cellblock.frontends.cli.client import Client
-    from cellblock.models.operations import RUN_NOTEBOOK
+    from cellblock.models.operations import RUN_NOTEBOOK, START_NOTEBOOK
 
     request = RUN_NOTEBOOK.request.of(
         path=path,
@@ -185,6 +187,9 @@ def run(
         cwd=cwd,
         env=variables(env),
     )
+    if background:
+        show_started(cli, cli.ask(START_NOTEBOOK, **dict(request)))
+        return streams.Exit.OK
     client, status, has_begun = Client(cli.settings()), None, False
 
     async def on_progress(event: "Progress") -> None:

@@ -21,6 +21,9 @@ Timeout = Annotated[float | None, Option(metavar="SECONDS", help="1 to 600. [def
 Env = Annotated[
     list[str] | None, Option(metavar="NAME=VALUE", help="A variable for the session; repeatable.")
 ]
+Background = Annotated[
+    bool, Option("--background", help="Start it as a job, and print the job's id.")
+]
 Expand = Annotated[bool, Option("--expand", help="In a terminal, show every line.")]
 Images = Annotated[
     str | None, Option(metavar="DIR", help="Save images here, and not under CELLBLOCK_HOME.")

@@ -76,7 +76,8 @@ class Routes:
         self.router = Router(routes, redirect_slashes=False, default=_no_such_route)
 
     def _add(self, route: str, name: str, handler: Handler) -> None:
-        method, path = route.replace("{id}", "{id:path}").split()  # An id may start artifact://.
+        # An artifact's id may start with artifact://.
+        method, path = route.replace("artifacts/{id}", "artifacts/{id:path}").split()
         self._endpoints.setdefault(path, Endpoint()).methods[method] = name, handler
 
     async def _handle(self, operation: AnyOperation, http: Request, send: Send) -> None:

@@ -1,19 +1,78 @@
 """The sync SDK: each class is its async twin, across a bridge."""
 
 import atexit
-from collections.abc import Generator
-from typing import Self, TypeVar, Unpack
+import functools
+from collections.abc import Callable, Coroutine, Generator
+from typing import Any, Concatenate, ParamSpec, Self, TypeVar, Unpack
 
 from cellblock.frontends.sdk.arguments import AnyPath, Cells
 from cellblock.frontends.sdk.bridge import Blocking, Bridge, blocking
+from cellblock.frontends.sdk.jobs import AsyncJob, AsyncJobs
 from cellblock.frontends.sdk.sandbox import AsyncSandbox
 from cellblock.frontends.sdk.session import AsyncSession, AsyncSessionMethods
 from cellblock.frontends.sdk.stores import AsyncArtifacts, AsyncFiles, AsyncNotebooks
 from cellblock.frontends.tools import AsyncTools
 from cellblock.models.calls import Progress, Result
+from cellblock.models.jobs import JobReport
 from cellblock.settings import SettingKeywords
 
 InnerT = TypeVar("InnerT", bound=AsyncSessionMethods, covariant=True)
+
+AnyInnerT = TypeVar("AnyInnerT")
+P = ParamSpec("P")
+
+
+class Job(Blocking[AsyncJob]):
+    """A handle on a job, which goes on whether or not anyone has one."""
+
+    refresh = blocking(AsyncJob.refresh)
+    read = blocking(AsyncJob.read)
+    wait = blocking(AsyncJob.wait)
+    write = blocking(AsyncJob.write)
+    kill = blocking(AsyncJob.kill)
+
+    @property
+    def id(self) -> str:
+        """By which any process can `get` it."""
+        return self._inner.id
+
+    @property
+    def report(self) -> JobReport:
+        """How the job stood at this handle's latest request."""
+        return self._inner.report
+
+    @property
+    def running(self) -> bool:
+        """This asks the gateway, unless the job is known to have ended."""
+        return self.exit_code is None
+
+    @property
+    def exit_code(self) -> int | None:
+        """None while it runs. For cells it is 0, or 1 if one failed."""
+        if self._inner.running:
+            self.refresh()
+        return self._inner.exit_code
+
+
+def giving_a_job(
+    method: Callable[Concatenate[AnyInnerT, P], Coroutine[Any, Any, AsyncJob]],
+) -> Callable[Concatenate[Blocking[AnyInnerT], P], Job]:
+    """As `blocking`, for a method that returns a job."""
+    wait = blocking(method)
+
+    def call(self: Blocking[AnyInnerT], /, *args: P.args, **kwargs: P.kwargs) -> Job:
+        return Job(wait(self, *args, **kwargs), self._bridge)
+
+    functools.update_wrapper(call, method)
+    return call
+
+
+class Jobs(Blocking[AsyncJobs]):
+    """`Sandbox.jobs`: the workspace's jobs, whichever process started them."""
+
+    start = giving_a_job(AsyncJobs.start)
+    get = giving_a_job(AsyncJobs.get)
+    list = blocking(AsyncJobs.list)
 
 
 class SessionMethods(Blocking[InnerT]):
@@ -21,6 +80,7 @@ class SessionMethods(Blocking[InnerT]):
 
     run = blocking(AsyncSessionMethods.run)
     bash = blocking(AsyncSessionMethods.bash)
+    start = giving_a_job(AsyncSessionMethods.start)
     interrupt = blocking(AsyncSessionMethods.interrupt)
     checkpoint = blocking(AsyncSessionMethods.checkpoint)
     restore = blocking(AsyncSessionMethods.restore)
@@ -88,6 +148,7 @@ class Notebooks(Blocking[AsyncNotebooks]):
     read = blocking(AsyncNotebooks.read)
     create = blocking(AsyncNotebooks.create)
     run = blocking(AsyncNotebooks.run)
+    start = giving_a_job(AsyncNotebooks.start)
 
 
 class Tools(Blocking[AsyncTools]):
@@ -106,6 +167,7 @@ class Sandbox(SessionMethods[AsyncSandbox]):
     It is `AsyncSandbox` for sync code. Any thread may call it, even inside a running event loop.
     """
 
+    exec = blocking(AsyncSandbox.exec)
     sessions = blocking(AsyncSandbox.sessions)
     warm_up = blocking(AsyncSandbox.warm_up)
     gateway_status = blocking(AsyncSandbox.gateway_status)
@@ -117,6 +179,7 @@ class Sandbox(SessionMethods[AsyncSandbox]):
         super().__init__(AsyncSandbox(workspace, **settings), Bridge())
         self.artifacts = Artifacts(self._inner.artifacts, self._bridge)
         self.files = Files(self._inner.files, self._bridge)
+        self.jobs = Jobs(self._inner.jobs, self._bridge)
         self.notebooks = Notebooks(self._inner.notebooks, self._bridge)
         self.tools = Tools(self._inner.tools, self._bridge)
         atexit.register(self.close)

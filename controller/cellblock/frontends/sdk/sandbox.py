@@ -1,18 +1,21 @@
 """`AsyncSandbox`, from which the rest of the SDK hangs."""
 
+from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any, Self, Unpack
 
 from cellblock import log
 from cellblock.client.transport import transport_for
 from cellblock.errors import CellblockError, InvalidSetting
-from cellblock.frontends.sdk.arguments import AnyPath
+from cellblock.frontends.sdk.arguments import AnyPath, as_command, as_text
+from cellblock.frontends.sdk.jobs import AsyncJobs
 from cellblock.frontends.sdk.session import AsyncSession, AsyncSessionMethods
 from cellblock.frontends.sdk.stores import AsyncArtifacts, AsyncFiles, AsyncNotebooks
 from cellblock.frontends.tools import AsyncTools
 from cellblock.models import operations as ops
 from cellblock.models.base import Nothing
 from cellblock.models.gateways import GatewayStatus
+from cellblock.models.jobs import ExecRequest, ExecResult
 from cellblock.models.sessions import SessionInfo
 from cellblock.settings import SettingKeywords, Settings
 
@@ -34,6 +37,7 @@ class AsyncSandbox(AsyncSessionMethods):
         super().__init__(transport, None, None, None, set())
         self.artifacts = AsyncArtifacts(transport)
         self.files = AsyncFiles(transport)
+        self.jobs = AsyncJobs(transport)
         self.notebooks = AsyncNotebooks(transport)
         self.tools = AsyncTools(transport, self._ref.session)
 
@@ -51,6 +55,28 @@ class AsyncSandbox(AsyncSessionMethods):
     ) -> AsyncSession:
         """A named session outlives this sandbox. One with no name is closed with it."""
         return AsyncSession(self.transport, name, cwd, env, self._unnamed_in_use)
+
+    async def exec(
+        self,
+        command: str | Sequence[AnyPath],
+        *,
+        stdin: bytes | str = b"",
+        env: dict[str, str] | None = None,
+        cwd: AnyPath | None = None,
+        timeout: float | None = None,
+    ) -> ExecResult:
+        """Run a program with its arguments, or text for bash, and return exactly what it wrote.
+
+        It belongs to no session. A command that fails or times out gives a result too.
+        """
+        request = ExecRequest.of(
+            command=as_command(command),
+            stdin=stdin.encode() if isinstance(stdin, str) else stdin,
+            env=env,
+            cwd=as_text(cwd),
+            timeout=timeout,
+        )
+        return await self.transport.perform(ops.EXEC, request)
 
     async def sessions(self) -> list[SessionInfo]:
         """The live sessions: the named ones of any process, and this controller's unnamed."""

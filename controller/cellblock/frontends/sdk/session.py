@@ -8,8 +8,10 @@ from typing import Any, Self
 from cellblock.client.transport import Transport
 from cellblock.errors import NotFound
 from cellblock.frontends.sdk.arguments import AnyPath, Cells, as_text
+from cellblock.frontends.sdk.jobs import AsyncJob
 from cellblock.models import operations as ops
 from cellblock.models.calls import BashRequest, ExecuteRequest, Progress, Result
+from cellblock.models.jobs import CellsJob
 from cellblock.models.notebooks import NotebookExported, SessionExport
 from cellblock.models.sessions import CheckpointRequest, RestoreRequest, SessionRef
 
@@ -54,6 +56,16 @@ class AsyncSessionMethods:
         """Run a shell command in the session's cwd and env. An exit code but 0 is an `error`."""
         request = BashRequest.of(command=command, timeout=timeout, **self._use())
         return await self.transport.perform(ops.BASH, request)
+
+    async def start(
+        self, cells: Cells, *, timeout: float | None = None, reset: bool = False
+    ) -> AsyncJob:
+        """Run cells in the background. The session is busy until they end, and keeps their work.
+
+        `timeout` lowers `max_job_seconds`. Raises `Busy` if `max_jobs` are running.
+        """
+        request = CellsJob.of(cells=_listed(cells), timeout=timeout, reset=reset, **self._use())
+        return AsyncJob(self.transport, await self.transport.perform(ops.START_CELLS, request))
 
     async def interrupt(self) -> None:
         """Stop the running call, which then returns as `cancelled`. With none, do nothing."""
@@ -105,10 +117,7 @@ class AsyncSessionMethods:
             await self.transport.perform(ops.CLOSE_SESSION, self._own_ref())
 
     def _request(self, cells: Cells, timeout: float | None, reset: bool) -> ExecuteRequest:
-        if isinstance(cells, str | bytes) or not isinstance(cells, Sequence):
-            cells = [cells]
-        listed = [{"code": cell} if isinstance(cell, str) else cell for cell in cells]
-        return ExecuteRequest.of(cells=listed, timeout=timeout, reset=reset, **self._use())
+        return ExecuteRequest.of(cells=_listed(cells), timeout=timeout, reset=reset, **self._use())
 
     def _use(self) -> dict[str, Any]:
         """The fields of a request that may start the kernel, which the sandbox must then end."""
@@ -139,3 +148,9 @@ class AsyncSession(AsyncSessionMethods):
 
     async def __aexit__(self, *_: object) -> None:
         await self.close()
+
+
+def _listed(cells: Cells) -> list[object]:
+    if isinstance(cells, str | bytes) or not isinstance(cells, Sequence):
+        cells = [cells]
+    return [{"code": cell} if isinstance(cell, str) else cell for cell in cells]

@@ -11,6 +11,7 @@ from typing import Any, BinaryIO
 from cellblock.client.transport import Transport
 from cellblock.errors import InvalidRequest, StorageError
 from cellblock.frontends.sdk.arguments import AnyPath, as_text
+from cellblock.frontends.sdk.jobs import AsyncJob
 from cellblock.models import operations as ops
 from cellblock.models.artifacts import Artifact, ArtifactPage, ArtifactRead, ArtifactRef
 from cellblock.models.base import Nothing
@@ -28,6 +29,7 @@ from cellblock.models.files import (
     HistoryRequest,
     UndoRequest,
 )
+from cellblock.models.jobs import NotebookJob
 from cellblock.models.notebooks import (
     Action,
     CellType,
@@ -264,6 +266,27 @@ class AsyncNotebooks:
         result too. Raises `InvalidRequest` for a notebook in another language.
         """
         return await self._transport.perform(ops.RUN_NOTEBOOK, NotebookRun.of(**_fields(locals())))
+
+    async def start(
+        self,
+        path: AnyPath,
+        *,
+        cell_index: int | None = None,
+        cell_id: str | None = None,
+        from_index: int | None = None,
+        to_index: int | None = None,
+        parameters: dict[str, Any] | None = None,
+        output: AnyPath | None = None,
+        keep: bool = False,
+        session: str | None = None,
+        timeout: float | None = None,
+        env: dict[str, str] | None = None,
+        cwd: AnyPath | None = None,
+    ) -> AsyncJob:
+        """As `run`, in the background. `timeout` is for all of the cells, and the outputs are saved
+        when the job has ended."""
+        request = NotebookJob.of(**_fields(locals()))
+        return AsyncJob(self._transport, await self._transport.perform(ops.START_NOTEBOOK, request))
 
 
 def _listed(paths: AnyPath | Iterable[AnyPath] | None) -> object:

@@ -37,6 +37,9 @@ def descriptions(sandbox: Description, *, has_own: bool) -> dict[str, str]:
     texts = {
         "python": python,
         "bash": bash,
+        "job": "For anything long, or a server, pass `background` to get a job. Here `read` its "
+        "new output, `wait` for it, `write` to its stdin, or `kill` it. A python job keeps its "
+        "session busy.",
         "notebook": "Change a Jupyter notebook, without running it. Name the cell by `cell_index` "
         "or `cell_id`; with neither, `insert` appends and `clear_outputs` clears all. `edit` sets "
         "`content` or `cell_type`. `move` needs `to_index`.",
@@ -57,8 +60,8 @@ def descriptions(sandbox: Description, *, has_own: bool) -> dict[str, str]:
     withheld = {"ipy-only": ["bash"], "bash-only": ["python", "notebook_run"]}.get(
         sandbox.tool_mode, []
     ) + (["session"] if sandbox.kernel_mode == "per-call" else [])
-    if sandbox.contained is False:  # What its code changes is in no history.
-        withheld.append("files")
+    if sandbox.contained is False:  # It has no history, and runs no jobs.
+        withheld += ["files", "job"]
     return {name: text for name, text in texts.items() if name not in withheld}
 
 

@@ -73,7 +73,7 @@ class AsyncTools:
 
     def _completed(self, operation: Operation, given: dict[str, Any]) -> dict[str, Any]:
         """The model's fields, with this client's session and bounds where the request has them."""
-        if operation is ops.LIST_SESSIONS:
+        if operation in (ops.LIST_SESSIONS, ops.LIST_JOBS):
             return {}
         session = given.get("session")
         if session != self._own and _is_unnamed(str(session)):
@@ -86,7 +86,7 @@ class AsyncTools:
             "keep": True,
         }
         # A notebook that is run without a session gets its own, which `keep` asks for.
-        if "session" in known and operation is not ops.RUN_NOTEBOOK:
+        if "session" in known and operation not in (ops.RUN_NOTEBOOK, ops.START_NOTEBOOK):
             ours["session"] = self._own
             self._has_used_own |= session in (None, self._own)
         return {name: value for name, value in ours.items() if value and name in known} | given

@@ -6,8 +6,11 @@ from typing import Any
 from cellblock.models.artifacts import ArtifactPage
 from cellblock.models.base import Request, Response
 from cellblock.models.calls import ExecuteRequest, Image, Result
+from cellblock.models.jobs import JobList
 from cellblock.models.notices import Notice
 from cellblock.models.sessions import SessionList
+
+MAX_JOBS = 30  # In a list.
 
 
 @dataclass(frozen=True)
@@ -27,6 +30,9 @@ def result_of(request: Request, response: Any, own: str | None) -> ToolResult:
             info for info in response.sessions if info.name == own or info.name[0] != "~"
         ]
         return ToolResult(_sessions(response, own), response=response)
+    if isinstance(response, JobList):
+        lines = [f"{job.id}: {job.status}, {job.summary!r}" for job in response.jobs[:MAX_JOBS]]
+        return ToolResult("\n".join(lines) or "There are no jobs.", response=response)
     if isinstance(response, ArtifactPage):
         return ToolResult(_page(response), response=response)
     if isinstance(request, ExecuteRequest) and (notice := _on_variables(request, response)):

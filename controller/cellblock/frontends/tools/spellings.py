@@ -18,7 +18,9 @@ SPELLINGS = {
     "notebook_path": ("path", "file", "file_path", "filename", "notebook"),
     "cell_index": ("index",),
     "content": ("source", "new_source", "code"),
-    "id": ("artifact", "artifact_id", "uri"),
+    "id": ("artifact", "artifact_id", "uri", "job", "job_id"),
+    "background": ("run_in_background",),
+    "input": ("stdin", "text", "data"),
     "search": ("query",),
 }
 # These say what a call is for, and change nothing about it.

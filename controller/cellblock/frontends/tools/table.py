@@ -25,6 +25,8 @@ UNDESCRIBED = (
     "reset",
     "from_index",
     "to_index",
+    "input",
+    "cursor",
 )
 
 
@@ -37,6 +39,7 @@ class Tool:
     required: tuple[str, ...]
     optional: tuple[str, ...]
     is_read_only: bool = False
+    in_background: Operation | None = None  # What the argument `background` asks for instead.
 
     def schema(self) -> dict[str, Any]:
         """The arguments as JSON Schema."""
@@ -45,6 +48,7 @@ class Tool:
             whole = operation.request.model_json_schema()
             fields |= _plain(whole, whole.get("$defs", {}))["properties"]
         fields["action"] = {"type": "string", "enum": list(self.operations)}
+        fields["background"] = {"type": "boolean"}
         if "session" in fields:
             fields["session"] = {"type": "string"}
         arguments = {name: fields[_field(name)] for name in self.required + self.optional}
@@ -70,6 +74,13 @@ class Tool:
             raise InvalidRequest(f"{self.name} needs {' and '.join(missing)}.")
         if not (operation := self.operations.get(str(given.get("action", "")))):
             raise InvalidRequest(f"action should be one of: {', '.join(self.operations)}.")
+        background = given.pop("background", False)
+        if not isinstance(background, bool):
+            raise InvalidRequest("background should be true or false.")
+        if background and self.in_background:
+            operation = self.in_background
+        if operation is ops.START_COMMAND:
+            given.pop("session", None)  # A command's job belongs to none.
         if "action" not in operation.request.model_fields:
             given.pop("action", None)
         return operation, {_field(name): value for name, value in given.items()}
@@ -103,11 +114,31 @@ _FILES_ACTIONS: dict[str, Operation] = {
     "diff": ops.DIFF_FILES,
     "undo": ops.UNDO_FILES,
 }
+_JOB_ACTIONS: dict[str, Operation] = {
+    "read": ops.READ_JOB,
+    "wait": ops.WAIT_FOR_JOB,
+    "write": ops.WRITE_TO_JOB,
+    "kill": ops.KILL_JOB,
+    "list": ops.LIST_JOBS,
+}
 TOOLS = {
     tool.name: tool
     for tool in (
-        Tool("python", {"": ops.EXECUTE}, ("cells",), ("timeout", "cwd", "reset", "session")),
-        Tool("bash", {"": ops.BASH}, ("command",), ("timeout", "cwd", "session")),
+        Tool(
+            "python",
+            {"": ops.EXECUTE},
+            ("cells",),
+            ("timeout", "cwd", "reset", "session", "background"),
+            in_background=ops.START_CELLS,
+        ),
+        Tool(
+            "bash",
+            {"": ops.BASH},
+            ("command",),
+            ("timeout", "cwd", "session", "background"),
+            in_background=ops.START_COMMAND,
+        ),
+        Tool("job", _JOB_ACTIONS, ("action",), ("id", "timeout", "input", "cursor")),
         Tool(
             "notebook",
             _NOTEBOOK_ACTIONS,
@@ -135,7 +166,9 @@ TOOLS = {
                 "timeout",
                 "session",
                 "cwd",
+                "background",
             ),
+            in_background=ops.START_NOTEBOOK,
         ),
         Tool(
             "artifact_read",

@@ -25,6 +25,7 @@ def send(folder: str, request: OutboxRequest, out: BinaryIO) -> None:
         if entry.is_sent:
             room -= entry.size
             _send_content(entry, file, out)
+    out.write(b"\n")  # The end, which tells a whole answer from one that was cut short.
 
 
 def _send_content(entry: OutboxEntry, file: BinaryIO, out: BinaryIO) -> None:

@@ -14,30 +14,17 @@ from typing import Any
 
 from cellblock_gateway.forkserver import folders
 from cellblock_gateway.kernel import forksafety
-from cellblock_gateway.system import cgroup
+from cellblock_gateway.system import environment
 
 HOME = "/private/forkserver"  # Not that of sessions, or one could change what is preloaded.
 
 
 def prepare_environment() -> None:
-    """This is what every kernel starts from, so it has nothing of the container's own set-up."""
-    for name in [name for name in os.environ if name.startswith("CELLBLOCK_")]:
-        del os.environ[name]
+    """This is what every kernel starts from."""
+    environment.prepare()
     folders.furnish_home(HOME)
     folders.furnish_home(folders.HOME)
-    os.environ.update(
-        HOME=HOME,
-        USER="user",
-        SHELL="/bin/bash",
-        PATH=f"/packages/bin:{os.environ['PATH']}",
-        PYTHONUSERBASE="/packages",  # pip turns to it, since the system's packages are read-only.
-        PYTHONUTF8="1",
-        MPLBACKEND="module://matplotlib_inline.backend_inline",
-        # OpenBLAS ends its threads before a fork and starts them again when it next needs them.
-        OPENBLAS_NUM_THREADS=str(cgroup.cpus()),
-        # Arrow's allocator has a thread that would not come back.
-        JE_ARROW_MALLOC_CONF="background_thread:false",
-    )
+    os.environ["HOME"] = HOME
 
 
 class Preloader:

@@ -20,7 +20,8 @@ from kernel_gateway.gatewayapp import KernelGatewayApp
 from tornado import httpserver, netutil, web
 
 from cellblock_gateway import protocol, volume
-from cellblock_gateway.server import handlers
+from cellblock_gateway.server import execs, handlers, job_handlers
+from cellblock_gateway.server.commands import CommandServerClient
 from cellblock_gateway.server.connection import Connection
 from cellblock_gateway.server.forks import ForkServerClient
 from cellblock_gateway.server.kernels import Kernels
@@ -73,7 +74,7 @@ class Gateway(KernelGatewayApp):
 
     def init_webapp(self) -> None:
         super().init_webapp()
-        self.web_app.add_handlers(".*", handlers.ROUTES)
+        self.web_app.add_handlers(".*", [*handlers.ROUTES, *execs.ROUTES, *job_handlers.ROUTES])
 
     def init_http_server(self) -> None:
         # An engine in a VM cannot share a socket with the host, and is given another place for it.
@@ -98,7 +99,9 @@ async def serve(
     )
     app.initialize(["--JupyterWebsocketPersonality.list_kernels=True"])
     app.kernel_manager.server = ForkServerClient(fork_server)
-    app.kernel_manager.command_server = Link(command_server)
+    app.kernel_manager.commands = CommandServerClient(
+        Link(command_server), app.kernel_manager.server
+    )
     volume.link_to(keeper)
     gc.freeze()
     gc.enable()
@@ -108,7 +111,7 @@ async def serve(
 
 async def patrol(kernels: Kernels, idle_exit: float) -> None:
     """Returns when the gateway should end."""
-    while len(kernels) or time.monotonic() < kernels.last_ended + idle_exit:
+    while kernels.is_in_use or time.monotonic() < kernels.last_ended + idle_exit:
         await asyncio.sleep(PATROL_SECONDS)
         await kernels.enforce_leases()
 

@@ -40,6 +40,8 @@ class ActionHandler(Handler):
                     kernel.checkpoints.drop(name)
                 case "restore":
                     await kernel.restore(name)
+                case "abandon":
+                    kernel.give_up_lease()
                 case "fork":
                     kernel = await self.kernels.fork_kernel(kernel)
                 case _:
@@ -53,10 +55,10 @@ class ActionHandler(Handler):
 
 class OutboxHandler(Handler):
     @web.authenticated
-    async def post(self, kernel_id: str) -> None:
+    async def post(self, scratch_id: str) -> None:
         request = OutboxRequest(**self.get_json_body() or {})
-        folder = outbox.path_of(self.kernels.find(kernel_id).scratch_id, request.outbox)
-        async with aclosing(outbox.read(self.kernels.command_server, folder, request)) as blocks:
+        folder = outbox.path_of(scratch_id, request.outbox)
+        async with aclosing(outbox.read(self.kernels.commands.link, folder, request)) as blocks:
             async for block in blocks:
                 self.write(block)
                 await self.flush()
@@ -84,6 +86,6 @@ class VolumeHandler(Handler):
 ROUTES: list[Any] = [
     (r"/api/cellblock/volume", VolumeHandler),
     (r"/api/cellblock/refusals", RefusalsHandler),
-    (r"/api/cellblock/kernels/([\w-]+)/outbox", OutboxHandler),
+    (r"/api/cellblock/outbox/(\w+)", OutboxHandler),
     (r"/api/cellblock/kernels/([\w-]+)/(\w+)", ActionHandler),
 ]

@@ -44,9 +44,11 @@ class KernelHandle(Configurable):
         self.checkpoints = Checkpoints(server)
         self._rescue = Rescue(server)
         self.changing = asyncio.Lock()
+        self.job: str | None = None
         self._server = server
         self._clients: list[Client] = []  # The last one made the latest request, and gets output.
         self._options = ExecutionOptions()
+        self._is_given_up = False
         self._last_seen = time.time()
         self._kill_at: float | None = None
 
@@ -60,7 +62,7 @@ class KernelHandle(Configurable):
 
     @property
     def is_abandoned(self) -> bool:
-        lease = self._options.lease or FIRST_LEASE_SECONDS
+        lease = 0 if self._is_given_up else self._options.lease or FIRST_LEASE_SECONDS
         return not self._clients and time.time() > self._last_seen + lease
 
     def model(self) -> KernelModel:
@@ -72,6 +74,7 @@ class KernelHandle(Configurable):
             scratch_id=self.scratch_id,
             checkpoints=self.checkpoints.names(),
             position=self._options.position,
+            job=self.job,
             is_rescue_due=self._rescue.is_due,
             rescue_obstacle=self._rescue.obstacle,
         )
@@ -80,6 +83,10 @@ class KernelHandle(Configurable):
         process = ForkedProcess(self._server, self._deliver, self._on_cell_end)
         await process.start(template, request)
         return process
+
+    def give_up_lease(self) -> None:
+        """End soon after the job that is running does. Its later cells renew nothing."""
+        self._is_given_up = True
 
     def admit(self, client: Client) -> None:
         self._clients.insert(0, client)

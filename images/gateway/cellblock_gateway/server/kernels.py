@@ -2,6 +2,8 @@
 
 import time
 import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import asdict
 from typing import Any
 
@@ -9,6 +11,7 @@ from jupyter_server.services.kernels.kernelmanager import MappingKernelManager
 from tornado.web import HTTPError
 
 from cellblock_gateway.fork_requests import ForkKernel, RemoveFolders
+from cellblock_gateway.server.commands import CommandServerClient
 from cellblock_gateway.server.forks import ForkRefused, ForkServerClient
 from cellblock_gateway.server.kernel import KernelHandle
 from cellblock_gateway.server.link import Link
@@ -19,12 +22,28 @@ class Kernels(MappingKernelManager):
     empty, all around ZeroMQ sockets that these kernels do not have."""
 
     server: ForkServerClient
-    command_server: Link
+    commands: CommandServerClient
 
     def __init__(self, **options: Any) -> None:
         super().__init__(root_dir="/", **options)
         # Whoever is starting the gateway needs time to send a first call.
         self.last_ended = time.monotonic() + 10
+        self._commands_running = 0
+
+    @property
+    def is_in_use(self) -> bool:
+        """Whether there is a kernel, a command or a job."""
+        return bool(self._kernels or self._commands_running)
+
+    @contextmanager
+    def keeping_awake(self) -> Iterator[None]:
+        """The gateway does not end as idle while the block runs."""
+        self._commands_running += 1
+        try:
+            yield
+        finally:
+            self._commands_running -= 1
+            self.last_ended = max(self.last_ended, time.monotonic())
 
     async def start_kernel(self, kernel_name: str, **_: Any) -> str:  # type: ignore[override]
         try:

@@ -6,8 +6,7 @@ import os
 import secrets
 from collections.abc import AsyncGenerator
 
-import orjson
-
+from cellblock_gateway.commands.requests import SendOutbox, encode
 from cellblock_gateway.protocol import MAX_OUTBOX_FILES, OUTBOX, OutboxRequest
 from cellblock_gateway.server.link import Link
 
@@ -40,7 +39,7 @@ def stamp(top: str) -> str:
 async def read(command_server: Link, folder: str, request: OutboxRequest) -> AsyncGenerator[bytes]:
     """The answer to `request`, which a process with the rights of sandboxed code writes."""
     ours, theirs = os.pipe()
-    command_server.send([folder.encode(), orjson.dumps(request)], [theirs])
+    command_server.send(encode(SendOutbox(folder, request)), [theirs])
     reader = asyncio.StreamReader(BLOCK)
     transport, _ = await asyncio.get_running_loop().connect_read_pipe(
         lambda: asyncio.StreamReaderProtocol(reader), os.fdopen(ours, "rb", 0)

@@ -1,0 +1,132 @@
+"""The routes of jobs, and the table of those that this gateway has started."""
+
+import asyncio
+import os
+from dataclasses import asdict
+from typing import Any
+
+from tornado import web
+
+from cellblock_gateway.protocol import Cause, Command, JobCell, JobModel, JobRequest
+from cellblock_gateway.server import job_log
+from cellblock_gateway.server.handlers import Handler
+from cellblock_gateway.server.job_log import JobLog
+from cellblock_gateway.server.jobs import CellsJob, CommandJob, Job
+
+BLOCK = 1 << 20
+INPUT_SECONDS = 5
+KILL_SECONDS = 8
+
+_JOBS: dict[str, Job] = {}  # Until a controller has taken what each left.
+_TASKS: dict[str, asyncio.Task[None] | None] = {}  # Of those that are starting or running.
+
+
+class JobsHandler(Handler):
+    @web.authenticated
+    async def post(self) -> None:
+        fields = self.get_json_body() or {}
+        fields["command"] = fields["command"] and Command(**fields["command"])
+        fields["cells"] = [JobCell(**cell) for cell in fields["cells"]]
+        request = JobRequest(**fields)
+        if len(_TASKS) >= request.max_jobs:
+            raise web.HTTPError(429)
+        _TASKS[request.id] = None
+        try:
+            job = _JOBS[request.id] = await self._start(request)
+        except BaseException:
+            del _TASKS[request.id]
+            job_log.remove(request.id)
+            raise
+        _TASKS[request.id] = asyncio.create_task(self._run(request, job))
+        await self.finish(asdict(job.log.model))
+
+    async def _start(self, request: JobRequest) -> Job:
+        kernel = self.kernels.find(request.kernel_id) if request.kernel_id else None
+        try:
+            log = JobLog(request.id, request.max_bytes)
+            if kernel:
+                return CellsJob(log, request.id, kernel, request.cells)
+            assert request.command
+            process = await self.kernels.commands.spawn(request.command, request.id, streams=1)
+        except OSError as error:
+            raise web.HTTPError(500, f"The job could not be started: {error.strerror}.") from None
+        return CommandJob(log, process)
+
+    async def _run(self, request: JobRequest, job: Job) -> None:
+        try:
+            with self.kernels.keeping_awake():
+                await job.run(request.seconds)
+        finally:
+            del _TASKS[request.id]
+
+
+class JobHandler(Handler):
+    @web.authenticated
+    async def get(self, job_id: str) -> None:
+        """With `wait`, it answers once the job has ended, or its log is larger than `past`."""
+        if job := _JOBS.get(job_id):
+            past = self.get_argument("past", None)
+            await job.log.wait(float(self.get_argument("wait", "0")), int(past) if past else None)
+        await self.finish(asdict(_model(job_id)))
+
+    @web.authenticated
+    async def delete(self, job_id: str) -> None:
+        if _model(job_id).ending:
+            job_log.remove(job_id)
+            if job := _JOBS.pop(job_id, None):
+                job.release()
+        await self.finish({})
+
+
+class LogHandler(Handler):
+    @web.authenticated
+    async def get(self, job_id: str) -> None:
+        start, end = (int(self.get_argument(name)) for name in ("start", "end"))
+        with open(job_log.path_of(job_id), "rb") as log:
+            for offset in range(start, end, BLOCK):
+                self.write(os.pread(log.fileno(), min(BLOCK, end - offset), offset))
+                await self.flush()
+
+
+class KillHandler(Handler):
+    @web.authenticated
+    async def post(self, job_id: str) -> None:
+        if job := _JOBS.get(job_id):
+            job.stop(Cause.KILLED)
+            await job.log.wait(KILL_SECONDS, None)
+        await self.finish(asdict(_model(job_id)))
+
+
+class InputHandler(Handler):
+    @web.authenticated
+    async def post(self, job_id: str) -> None:
+        """The body goes to the job's standard input, which `close` then closes."""
+        job, refusal = _JOBS.get(job_id), None
+        try:
+            async with asyncio.timeout(INPUT_SECONDS):
+                if not (isinstance(job, CommandJob) and await job.process.write(self.request.body)):
+                    refusal = "its standard input is closed"
+                elif self.get_argument("close", None):
+                    await job.process.close_stdin()
+        except TimeoutError:
+            refusal = f"it has not read its input for {INPUT_SECONDS} seconds"
+        self.set_status(409 if refusal else 200)
+        await self.finish({"message": refusal})
+
+
+def _model(job_id: str) -> JobModel:
+    if job_id in _JOBS:
+        return _JOBS[job_id].log.model
+    try:
+        return job_log.stored_model(job_id)
+    except FileNotFoundError:
+        raise web.HTTPError(404) from None
+
+
+ROUTES: list[Any] = [
+    (r"/api/cellblock/jobs", JobsHandler),
+    (r"/api/cellblock/jobs/(\w+)", JobHandler),
+    (r"/api/cellblock/jobs/(\w+)/log", LogHandler),
+    (r"/api/cellblock/jobs/(\w+)/kill", KillHandler),
+    (r"/api/cellblock/jobs/(\w+)/input", InputHandler),
+]
