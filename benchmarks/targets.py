@@ -95,6 +95,8 @@ FEATURES = [
         of("cellblock, MCP", calls.round_trips, series="print"), STOCK_PRINT, 5),
     Row("cli", "`cellblock run --session s 1`, against a new kernel with pandas",
         of("cellblock", commands.cli_run), [of("stock", starts.new_session, starts.PANDAS)], 2),
+    Row("exec", '`exec(["true"])`, against `docker exec`', of("cellblock", commands.exec_true),
+        [of("cellblock", commands.exec_true, series="docker")], 10),
     Row("interrupt", "An interrupt", of("cellblock", failures.interrupt), under=0.05),
     Row("death", "A death in mid-cell", of("cellblock", failures.death), under=0.2),
     Row("per-call", "A new kernel for each call, mean",

@@ -239,6 +239,24 @@ async def run_notebook(box: AsyncSandbox, count: int) -> Workload:
 
 
 # A title, the usual size, and the workload.
+async def exec_output(_: AsyncSandbox, megabytes: int) -> Workload:
+    words = ["sh", "-c", f"head -c {megabytes}M /dev/zero | tr '\\0' x; echo finished"]
+
+    async def ask(box: AsyncSandbox) -> str:
+        return (await box.exec(words)).stdout[-9:].decode()
+
+    return Workload("finished", ask, cli=["exec", "--", *words])
+
+
+async def job(_: AsyncSandbox, lines: int) -> Workload:
+    async def ask(box: AsyncSandbox) -> str:
+        started = await box.jobs.start(["seq", str(lines)])
+        await started.wait()
+        return await started.read()
+
+    return Workload(f"{lines}\n", ask)
+
+
 WORKLOADS: list[tuple[str, int, Callable[[AsyncSandbox, int], Awaitable[Workload]]]] = [
     ("A call of {} cells", 5, cells),
     ("A cell that defines {} functions", 25, source),
@@ -251,6 +269,8 @@ WORKLOADS: list[tuple[str, int, Callable[[AsyncSandbox, int], Awaitable[Workload
     ("{} histogram", 1, plots),
     ("{} files in `$ARTIFACTS`", 5, saved_files),
     ("bash, printing {} lines", 1000, bash),
+    ("exec, printing {} MB", 5, exec_output),
+    ("A job that prints {} lines, from start to end", 10_000, job),
     ("Restoring {} objects", 100_000, restore),
     ("Listing {} sessions", 3, list_sessions),
     ("Searching a {} MB artifact", 10, search_artifact),

@@ -37,3 +37,15 @@ async def sync_round_trip(ours: Cellblock, watch: Stopwatch) -> None:
             with watch.lap():
                 result = box.run("print(1)")
             expect(result.stdout, "1\n")
+
+
+async def exec_true(ours: Cellblock, watch: Stopwatch) -> None:
+    """Ours and `docker exec`, turn and turn about, in the same container."""
+    await ours.box.exec(["true"])
+    [container] = ours.containers()
+    for _ in watch.rounds(60):
+        with watch.lap("docker"):
+            await command("docker", "exec", container.id, "true")
+        with watch.lap():
+            done = await ours.box.exec(["true"])
+        expect(str(done.exit_code), "0")
