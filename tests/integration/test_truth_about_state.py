@@ -3,6 +3,7 @@
 import pytest
 
 from cellblock.backends.docker.engine import engine
+from cellblock.backends.provisioner import GatewayRecord
 from cellblock.errors import Conflict, NotFound
 from waiting import eventually
 
@@ -91,7 +92,7 @@ def test_a_paused_container_is_reported_at_the_deadline_and_left_alone(open_box,
     box = open_box(interrupt_grace=0.5)
     box.warm_up()
     box.run("kept = 1")
-    container = box._inner.transport.backend.record().handle
+    container = GatewayRecord.read(box._inner.transport.backend.folder).handle
     with engine() as docker:
         docker.pause(container)
         try:
@@ -101,3 +102,17 @@ def test_a_paused_container_is_reported_at_the_deadline_and_left_alone(open_box,
     assert [notice.code for notice in result.notices] == ["timeout", "gateway_silent"]
     after = box.run("kept")
     assert (after.value, [notice.code for notice in after.notices]) == ("1", ["call_cut_off"])
+
+
+def test_a_result_arrives_though_the_workspace_was_moved_while_its_code_ran(open_box, place):
+    box, workspace = open_box(), place["workspace"]
+    moved = workspace.with_name("moved")
+    events = box.stream("print('begun'); open('made', 'w').close(); import time; time.sleep(60)")
+    next(event for event in events if event.kind == "chunk")
+    workspace.rename(moved)
+    try:
+        box.interrupt()
+        *_, result = events
+    finally:
+        moved.rename(workspace)
+    assert (result.status, result.stdout) == ("cancelled", "begun\n")

@@ -4,8 +4,10 @@ import os
 import time
 from unittest import mock
 
+import pytest
+
 from cellblock.sessions.record import Record
-from cellblock.sessions.store import RecordStore
+from cellblock.sessions.store import RecordFile, RecordStore
 from cellblock.settings import Settings
 
 
@@ -32,3 +34,12 @@ def test_a_record_without_a_kernel_is_passed_over_until_it_changes_or_is_forgott
     assert [record.name for record in records.named("dormant")] == ["dormant"]
     with mock.patch("time.time", return_value=time.time() + 31 * 86400):
         assert current() == ["dormant", "live", "woken"]
+
+
+def test_a_record_is_never_written_through_a_descriptor_that_was_given_up(tmp_path):
+    file = RecordFile(tmp_path / "record.json", "s", ".")
+    assert file.try_lock()
+    file.unlock()
+    with open(tmp_path / "unrelated", "wb"), pytest.raises(AssertionError):  # It has that number.
+        file.write(Record(name="s", cwd="."))
+    assert (tmp_path / "unrelated").read_bytes() == b""
