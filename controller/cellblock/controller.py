@@ -203,7 +203,7 @@ class Controller:
         if "_jobs" in vars(self):
             await self._jobs.close()
         if "runs" in vars(self):
-            self.runs.interrupt_on_host()
+            self.runs.interrupt_without_session()
         if "sessions" in vars(self):
             await self.sessions.close()
         if "backend" in vars(self):
@@ -381,7 +381,8 @@ class Controller:
     @handles(ops.INTERRUPT)
     async def _interrupt(self, ref: SessionRef) -> Done:
         killed = [await self._jobs.kill(job_id) for job_id in self.sessions.jobs_of(ref)]
-        if self.runs.interrupt_on_host(ref.session) or self.sessions.interrupt(ref) or any(killed):
+        had_call = self.runs.interrupt_without_session(ref.session) or self.sessions.interrupt(ref)
+        if had_call or any(killed):
             return Done(text=f"Interrupted session {ref.session}.")
         return Done(text=f"Session {ref.session} is idle.")
 

@@ -99,7 +99,8 @@ def test_a_paused_container_is_reported_at_the_deadline_and_left_alone(open_box,
             result = box.run("import time; time.sleep(60) #" + "." * padding, timeout=1)
         finally:
             docker.unpause(container)  # This fails if the container has been replaced.
-    assert [notice.code for notice in result.notices] == ["timeout", "gateway_silent"]
+    codes = [notice.code for notice in result.notices]
+    assert codes == ["timeout", "run_longer", "gateway_silent", "files_not_in_step"]
     after = box.run("kept")
     assert (after.value, [notice.code for notice in after.notices]) == ("1", ["call_cut_off"])
 

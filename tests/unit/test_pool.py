@@ -565,6 +565,25 @@ def test_another_process_can_interrupt_a_first_call_that_waits_for_a_place(world
     assert not RecordStore(one.settings).path("b", ".").exists()
 
 
+def test_a_run_in_per_call_mode_is_interrupted_by_its_session_s_name(world):
+    one = world.controller(kernel_mode="per-call")
+    call, other = world.begin(one, "s", "wait"), world.begin(one, "t", "wait")
+    world.do(one.perform(ops.INTERRUPT, SessionRef(session="s")))
+    assert call.result().status == "cancelled" and not other.done()
+
+
+@pytest.mark.parametrize("operation", [ops.CHECKPOINT, ops.FORK])
+def test_a_copy_that_is_refused_evicts_nobody(world, operation):
+    one = world.controller(max_sessions=2)
+    world.run(world.controller(), "elsewhere")
+    for name in "ab":
+        world.run(one, name)
+    world.host.obstacle = "a thread is running"
+    with pytest.raises(Conflict, match="a thread is running"):
+        world.do(one.perform(operation, CheckpointRequest(session="elsewhere", name="x")))
+    assert world.names(one) == ["a", "b", "elsewhere"]
+
+
 def test_a_last_call_that_is_refused_does_not_end_its_session(world):
     one = world.controller()
     first = world.run(one, "s")

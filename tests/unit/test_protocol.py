@@ -1,13 +1,15 @@
 """The protocol between a controller and cellblock's gateway."""
 
 import ast
+import json
 from pathlib import Path
 
 import pytest
 
 import cellblock
-from cellblock.errors import GatewayError
+from cellblock.errors import Conflict, GatewayError
 from cellblock.gateway import protocol
+from cellblock.gateway.api import Api
 from cellblock.gateway.gateway import read_about
 from cellblock.gateway.protocol import Position
 from cellblock.sessions import losses
@@ -70,3 +72,18 @@ def test_only_the_session_writes_its_record():
             if is_written and ("record" in ast.unparse(node) or node.attr == "state"):
                 writers.add(file.name)
     assert writers == {"session.py"}
+
+
+@pytest.mark.parametrize(
+    ("body", "reason"),
+    [
+        (json.dumps({"message": 'the file "é.txt" is open\x1b[2J'}), 'the file "é.txt" is open'),
+        (json.dumps({"message": "x" * 5000}), "x" * 2000),
+        ('{"message": 5}', ""),
+        ("[" * 100_000, ""),
+    ],
+    ids=["escapes", "long", "no text", "deep"],
+)
+def test_a_refusal_s_reason_is_plain_bounded_text(body, reason):
+    refusal = Api("http://gateway.invalid", None)._rejected(409, body, "/")
+    assert (type(refusal), str(refusal)) == (Conflict, reason)

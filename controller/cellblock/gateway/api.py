@@ -3,7 +3,6 @@
 import errno
 import json
 import os
-import re
 import ssl
 from collections.abc import AsyncIterator
 from contextlib import aclosing, asynccontextmanager
@@ -19,10 +18,12 @@ from websockets.typing import Subprotocol
 from cellblock.errors import Busy, Conflict, GatewayError
 from cellblock.kernel import wire
 from cellblock.kernel.connection import Connection
+from cellblock.sanitiser import sanitise
 
 REQUEST_SECONDS = 10
 MAX_MESSAGE_BYTES = 129 << 20
 MAX_SOCKET_PATH = 100
+MAX_REASON_CHARACTERS = 2000
 
 
 class Unreachable(GatewayError):
@@ -182,8 +183,7 @@ class Api:
         return kind(f"Cannot reach the gateway at {self.url}: {reason}.")
 
     def _rejected(self, status: int, body: str, path: str) -> Exception:
-        said = re.search(r'"message": ?"((?:[^"\\]|\\.){1,2000})', body)
-        reason = said[1] if said else ""
+        reason = _message_in(body)
         if status in (401, 403) and "Resource Limit" not in body:
             return GatewayError(
                 f"The gateway at {self.url} refused the token ({status}). "
@@ -202,3 +202,12 @@ class Api:
         return GatewayError(
             f"The gateway at {self.url} answered {status} to {path}. {reason}".strip()
         )
+
+
+def _message_in(body: str) -> str:
+    """The reason in an error's JSON, or nothing if the body is anything else."""
+    try:
+        message = json.loads(body)["message"]
+    except (LookupError, RecursionError, TypeError, ValueError):
+        return ""
+    return sanitise(message[:MAX_REASON_CHARACTERS]) if isinstance(message, str) else ""

@@ -31,6 +31,7 @@ class Collector:
         self._store, self._room = store, max_bytes
         self._name = ""
         self._draft: Draft | None = None  # Of the file `_name`, while its content comes.
+        self._has_left_a_file = False
 
     async def collect(
         self,
@@ -43,13 +44,14 @@ class Collector:
         """Take the files that differ from those `stored` as `ids`. False if it was cut short."""
         known = {name: (file.size, file.changed) for name, file in stored.items()}
         request = OutboxRequest(outbox, known, self._room)
-        self.seen, self.ids = {}, dict(ids)
+        self.seen, self.ids, listed = {}, dict(ids), 0
         try:
             async with aclosing(read_outbox(gateway, scratch_id, request)) as entries:
                 async for entry, content in entries:
                     if content:
                         self._write(content)
-                    elif len(self.seen) < MAX_OUTBOX_FILES:
+                    elif listed < MAX_OUTBOX_FILES:
+                        listed += 1
                         await self._begin_file(entry, known.get(entry.name))
                     else:
                         self._not_saved("", f"it holds more than {MAX_OUTBOX_FILES} files")
@@ -129,7 +131,8 @@ class Outbox(Collector):
     async def collect_if_changed(self, stamp: str | None) -> None:
         """`stamp` is the one in the gateway's report on the last cell, if there was a report."""
         kernel, record = self._session.kernel, self._session.record
-        if not kernel or kernel.gateway.api.is_silent:
+        # A gateway that has just reported is answering, however late an earlier answer was.
+        if not kernel or (stamp is None and kernel.gateway.api.is_silent):
             return
         if kernel.gateway.can(Capability.ARTIFACTS) and stamp == record.outbox_stamp:
             return
@@ -137,8 +140,8 @@ class Outbox(Collector):
         is_whole = await self.collect(*place, record.collected, record.collected_ids)
         if not is_whole and stamp is None:
             self.notices.pop()  # The result tells of the kernel's loss.
-        if not is_whole or stamp is None:
-            stamp = "unknown"
+        if not is_whole or stamp is None or self._has_left_a_file:
+            stamp = "unknown"  # No report has this one, so the next call looks again.
         self._session.note_collected(stamp, self.seen, self.ids)
 
 

@@ -1,7 +1,7 @@
 """Takes a run from its request to its result. Every way of running cells comes through here."""
 
-from collections.abc import AsyncIterator
-from contextlib import AbstractAsyncContextManager, asynccontextmanager
+from collections.abc import AsyncIterator, Iterator
+from contextlib import AbstractAsyncContextManager, asynccontextmanager, contextmanager
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -40,7 +40,8 @@ class Runs:
     def __init__(self, backend: Backend, pool: Pool, store: Store, audit: AuditLog) -> None:
         self._backend, self._settings = backend, backend.settings
         self._pool, self._store, self._audit = pool, store, audit
-        self._on_host: dict[Stop, str | None] = {}  # With the name of each one's session.
+        # The runs that the pool does not know by name, with the name that each caller gave.
+        self._without_session: dict[Stop, str | None] = {}
 
     async def run(self, run: Run[ResultT], to: Destination) -> ResultT:
         """The waits can be cancelled. After them, a cancellation stops the code, and is raised
@@ -76,24 +77,36 @@ class Runs:
         env = self._backend.environment(to.cwd) | (to.env or {})
         shell = HostShell(self._backend.workspace.root / to.cwd, env)
         self._audit_call(run, to.name, to.cwd, to.env or {}, is_contained=False)
-        self._on_host[run.stop] = to.name
-        try:
+        with self._interruptible(run, to.name):
             await to_the_end(run.run_cells(shell), run.stop)
-        finally:
-            del self._on_host[run.stop]
         notice = Notice("bash_only", f"Only bash is available: {why}")
         return self._audited(run.result(Circumstances(notices=[notice])), to.name, to.cwd)
 
-    def interrupt_on_host(self, name: str | None = None) -> bool:
-        """Stop that session's commands on the host, or everyone's. False if there are none."""
-        stops = [stop for stop, session in self._on_host.items() if name in (None, session)]
+    def interrupt_without_session(self, name: str | None = None) -> bool:
+        """Stop the per-call runs and host commands of that name, or all. False if none runs."""
+        stops = [stop for stop, given in self._without_session.items() if name in (None, given)]
         for stop in stops:
             stop.set()
         return bool(stops)
 
     def _acquire(self, run: Run[Any], to: Destination) -> AbstractAsyncContextManager[Session]:
-        name = None if self._settings.kernel_mode == "per-call" else to.name
-        return self._pool.acquire(name, to.cwd, run.stop, is_one_off=not to.keep)
+        if self._settings.kernel_mode == "per-call":
+            return self._acquire_per_call(run, to)
+        return self._pool.acquire(to.name, to.cwd, run.stop, is_one_off=not to.keep)
+
+    @asynccontextmanager
+    async def _acquire_per_call(self, run: Run[Any], to: Destination) -> AsyncIterator[Session]:
+        with self._interruptible(run, to.name):
+            async with self._pool.acquire(None, to.cwd, run.stop) as session:
+                yield session
+
+    @contextmanager
+    def _interruptible(self, run: Run[Any], name: str | None) -> Iterator[None]:
+        self._without_session[run.stop] = name
+        try:
+            yield
+        finally:
+            del self._without_session[run.stop]
 
     async def _wait_for_turn(self, run: Run[ResultT], session: Session, to: Destination) -> None:
         """For the gateway, and for a place. Raises `Stopped` on an interrupt."""

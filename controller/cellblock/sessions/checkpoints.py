@@ -44,9 +44,9 @@ class Checkpoints:
                     "`max_checkpoints` setting). Delete one to take another."
                 )
             await self._start(session, request, stop)
+            entry = await self._newest_history_entry()
             with _refused("No checkpoint was taken"):
-                await to_the_end(session.change_checkpoints("checkpoint", name))
-            await self._note_state_of_files(session, name)
+                await to_the_end(session.take_checkpoint(name, entry))
             return Done(text=f"Took checkpoint {name}.{_pending_notices(session)}")
 
     async def restore(self, request: RestoreRequest) -> Done:
@@ -84,12 +84,10 @@ class Checkpoints:
             forked = f"Forked session {request.session} as {name}."
             return Done(text=forked + _pending_notices(origin))
 
-    async def _note_state_of_files(self, session: Session, name: str) -> None:
-        history, record = self._backend.workspace.history, session.record
+    async def _newest_history_entry(self) -> int:
+        history = self._backend.workspace.history
         await self._backend.sync.now()
-        newest = await asyncio.to_thread(history.newest_id) if history.database.exists() else 0
-        entries = record.checkpoint_entries | {name: newest}
-        record.checkpoint_entries = {n: entries[n] for n in record.checkpoints if n in entries}
+        return await asyncio.to_thread(history.newest_id) if history.database.exists() else 0
 
     async def _restore_files(self, session: Session, request: RestoreRequest) -> str:
         entry = session.record.checkpoint_entries.get(request.name)
@@ -119,7 +117,7 @@ class Checkpoints:
                     )
                 named = request.model_dump(include={"session", "name", "files"})
                 self._audit.require(event, **named)
-                await to_the_end(session.reconnect())
+                await session.reconnect()
                 yield session, stop
         except Stopped:
             raise Conflict("Nothing was done: the session was interrupted.") from None
@@ -127,6 +125,10 @@ class Checkpoints:
     async def _start(self, session: Session, request: CheckpointRequest, stop: Stop) -> Kernel:
         env = None if session.record.kernel else request.env
         await session.check(env, reset=False)
+        if session.kernel and session.record.is_named:
+            # It needs no place here, and the copy may yet be refused: nobody is evicted for it.
+            session.mark_used()
+            return session.kernel
         await self._pool.wait_for_place(session, stop, self._settings.timeout)
         return await to_the_end(self._pool.prepare(session, env))
 

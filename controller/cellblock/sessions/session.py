@@ -273,6 +273,11 @@ class Session:
 
     # Checkpoints
 
+    async def take_checkpoint(self, name: str, history_entry: int) -> None:
+        """`history_entry` is the newest one, which a restore of the files would go back to."""
+        await self.change_checkpoints("checkpoint", name)
+        self.record.checkpoint_entries[name] = history_entry
+
     async def change_checkpoints(self, action: Action, name: str) -> None:
         """Take, delete or restore one. Raises `Conflict` with the gateway's reason."""
         assert self.kernel
@@ -471,4 +476,7 @@ class Session:
         record.checkpoints = names
         record.checkpoint_envs = {
             name: env for name, env in record.checkpoint_envs.items() if name in names
+        }
+        record.checkpoint_entries = {
+            name: entry for name, entry in record.checkpoint_entries.items() if name in names
         }
