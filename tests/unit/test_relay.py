@@ -89,7 +89,7 @@ def relayed(sockets, *steps):
             os.close(stderr)
             ended.set_result("it was killed")
             await relay.run(Fork(2, 1, Link(sockets[0]), ended), deliver, list)
-            await deliver(relay.last_words())
+            await deliver(relay.remaining_output())
 
     asyncio.run(run())
     return heard

@@ -74,14 +74,14 @@ def variables_lost(
     return Notice("variables_lost", sanitise(text), cause=cause.code, checkpoints=checkpoints or [])
 
 
-def rescue_stopped(news: RescueStopped) -> Notice:
-    after_call = news.copy.call if news.copy else None
+def rescue_stopped(stoppage: RescueStopped) -> Notice:
+    after_call = stoppage.copy.call if stoppage.copy else None
     if after_call:
         outcome = f"would put them back to how they stood after call {after_call}"
     else:
         outcome = "would lose them"
     text = (
-        f"The variables could not be copied for rescue before this call: {news.obstacle}. "
+        f"The variables could not be copied for rescue before this call: {stoppage.obstacle}. "
         f"Until that is closed or has ended, a crash {outcome}."
     )
     return Notice("rescue_stopped", sanitise(text), after_call=after_call)

@@ -1,4 +1,4 @@
-"""The operations on sessions that run no code: list, interrupt and close. And the pool's chores."""
+"""The operations on sessions that run no code: list, interrupt and close. And the pool's upkeep."""
 
 import asyncio
 import logging

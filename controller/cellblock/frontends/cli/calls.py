@@ -6,8 +6,8 @@ from typing import Any
 
 from cellblock.errors import InvalidRequest
 from cellblock.frontends.cli import streams
-from cellblock.frontends.cli.album import Album
 from cellblock.frontends.cli.client import Client, own_session_name
+from cellblock.frontends.cli.image_saver import ImageSaver
 from cellblock.frontends.cli.invocation import Invocation
 from cellblock.frontends.cli.streams import STDERR, STDOUT
 from cellblock.models.calls import MAX_CODE_CHARS, Chunk, Progress, Result
@@ -51,25 +51,25 @@ async def call(
 ) -> Result:
     operation: Operation[Any, Result] = BASH if bash else EXECUTE
     what: dict[str, Any] = {"command": _one_command(cells)} if bash else {"cells": cells}
-    album = Album(client.settings, images)
+    saver = ImageSaver(client.settings, images)
     # Even a call that keeps nothing has a name, by which a signal can interrupt it.
     name = own_session_name() if session is None else session
     request = operation.request.of(session=name, keep=session is not None, **what, **where)
     if cli.as_json:
         result = await client.follow(operation, request, _ignore)
         cli.show(result)
-        streams.note("\n".join(map(album.save, result.images if images else ())))
+        streams.note("\n".join(map(saver.save, result.images if images else ())))
     elif os.isatty(STDOUT):
         from cellblock.frontends.cli.live import Block, CallView
 
         language = "bash" if bash else "python"
         blocks = [Block(RUN_LINES, expand, language=language, **cell) for cell in cells]
-        with CallView(blocks, album) as view:
+        with CallView(blocks, saver) as view:
             result = view.result = await client.follow(operation, request, view.take)
     else:
         plain = Plain()
         result = await client.follow(operation, request, plain.take)
-        plain.finish([*map(album.save, result.images), *notices(result)])
+        plain.finish([*map(saver.save, result.images), *notices(result)])
     return result
 
 

@@ -99,12 +99,12 @@ def repl(
     if not (os.isatty(streams.STDIN) and os.isatty(streams.STDOUT)):
         raise InvalidRequest("The REPL needs a terminal. For a pipe, use `cellblock run -`.")
     from cellblock.frontends.cli.client import Client
-    from cellblock.frontends.cli.repl import converse
+    from cellblock.frontends.cli.repl import run_repl
     from cellblock.settings import FOR_PEOPLE
 
     where = {"cwd": cwd, "env": variables(env), "timeout": timeout}
     client = Client(cli.settings(FOR_PEOPLE))
-    client.drive(converse(client, session, expand, images, **where))
+    client.drive(run_repl(client, session, expand, images, **where))
     return Exit.CANCELLED if client.is_told_to_end else Exit.OK
 
 

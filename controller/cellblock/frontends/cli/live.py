@@ -14,8 +14,8 @@ from rich.segment import Segment, SegmentLines
 from rich.text import Text
 
 from cellblock.frontends.cli import streams, terminal
-from cellblock.frontends.cli.album import Album
 from cellblock.frontends.cli.calls import notices
+from cellblock.frontends.cli.image_saver import ImageSaver
 from cellblock.frontends.cli.terminal import MAX_LINE_CHARS, clipped, left_out, literal
 from cellblock.models.calls import CellState, Chunk, Display, Progress, Result
 
@@ -125,7 +125,7 @@ class Block:
             return Group(self._panel(self._code), self._output)
         return Group(self._output, self._state())
 
-    def print(self, console: Console, album: Album) -> None:
+    def print(self, console: Console, saver: ImageSaver) -> None:
         """Print the block for good, and save its images. This can be done only once."""
         if self._code:
             console.print(self._panel(self._code))
@@ -138,16 +138,16 @@ class Block:
                 streams.write(streams.STDOUT, b"" if last.endswith(b"\n") else b"\n")
         else:
             console.print(self._tail.render(self._advice))
-        console.print(Group(*self._extras(album)), crop=False)
+        console.print(Group(*self._extras(saver)), crop=False)
 
-    def _extras(self, album: Album) -> Iterator[RenderableType]:
+    def _extras(self, saver: ImageSaver) -> Iterator[RenderableType]:
         events = [each.status_event for each in self.displays if each.status_event is not None]
         yield from map(terminal.status_event, events[: self._limit])
         if self._limit and len(events) > self._limit:
             yield left_out(len(events) - self._limit, "more event").append(self._advice)
         for display in self.displays:
             if display.image:
-                yield Unbroken(album.save(display.image), "magenta")
+                yield Unbroken(saver.save(display.image), "magenta")
             elif display.status_event is None:
                 yield terminal.json_tree(display.json_output, self._limit)
 
@@ -184,9 +184,9 @@ class Unbroken:
 class CallView:
     """A context manager that draws a call's blocks as they change, and prints them on exit."""
 
-    def __init__(self, blocks: list[Block], album: Album) -> None:
+    def __init__(self, blocks: list[Block], saver: ImageSaver) -> None:
         self.result: Result | None = None
-        self._blocks, self._album, self._current = blocks, album, 0
+        self._blocks, self._saver, self._current = blocks, saver, 0
         for number, block in enumerate(blocks if len(blocks) > 1 else (), 1):
             block.title = f"[{number}/{len(blocks)}] {block.title}".strip()
         self._console = terminal.console()
@@ -204,7 +204,7 @@ class CallView:
             for block in self._blocks:
                 block.status = "cancelled" if block.status == "running" else block.status
                 if block.status != "pending":
-                    block.print(self._console, self._album)
+                    block.print(self._console, self._saver)
             for notice in notices(self.result) if self.result else ():
                 lines = textwrap.wrap(notice, self._console.width, **WHOLE_WORDS)
                 self._console.print(Unbroken("\n".join(lines), "yellow"), crop=False)

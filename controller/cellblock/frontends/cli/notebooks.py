@@ -253,9 +253,9 @@ def _parameters(pairs: list[str]) -> dict[str, Any] | None:
 
 def _save_images(cli: Invocation, images: "list[Image]", folder: str | None) -> None:
     if folder is not None:
-        from cellblock.frontends.cli.album import Album
+        from cellblock.frontends.cli.image_saver import ImageSaver
 
-        saver = Album(cli.settings(), folder)
+        saver = ImageSaver(cli.settings(), folder)
         for image in images:
             streams.note(saver.save(image))
 

@@ -18,8 +18,8 @@ from pygments.lexers.python import PythonLexer
 
 from cellblock.errors import CellblockError, StorageError
 from cellblock.frontends.cli import streams, terminal
-from cellblock.frontends.cli.album import Album
 from cellblock.frontends.cli.client import Client
+from cellblock.frontends.cli.image_saver import ImageSaver
 from cellblock.frontends.cli.live import Block, CallView
 from cellblock.models.calls import ExecuteRequest
 from cellblock.models.operations import EXECUTE
@@ -39,16 +39,16 @@ COLOURS = {
 }
 
 
-async def converse(
+async def run_repl(
     client: Client, session: str | None, expand: bool, images: str | None, **where: Any
 ) -> None:
-    album, prompt = Album(client.settings, images), Prompt(client.settings)
+    saver, prompt = ImageSaver(client.settings, images), Prompt(client.settings)
     async with client.session(session) as name:
 
         async def run(code: str) -> None:
             request = ExecuteRequest.of(cells=[{"code": code}], session=name, **where)
             with CallView(
-                [Block(REPL_LINES, expand, advice=" (Ctrl-O shows them)")], album
+                [Block(REPL_LINES, expand, advice=" (Ctrl-O shows them)")], saver
             ) as view:
                 view.result = await client.follow(EXECUTE, request, view.take)
             prompt.last_output = view.result.text

@@ -100,7 +100,7 @@ class KernelHandle(Configurable):
         self.release(client)
         self._clients.append(client)
         if self.process.is_silent:
-            asyncio.ensure_future(client.write([self.process.obituary()]))  # noqa: RUF006
+            asyncio.ensure_future(client.write([self.process.death_message()]))  # noqa: RUF006
             return
         self._kill_at = None
         if options := orjson.loads(request[2]).get(protocol.METADATA_KEY):
@@ -172,7 +172,7 @@ class KernelHandle(Configurable):
         """Returns what the client is to hear just before the cell's `idle`."""
         self._last_seen = time.time()
         self._plan_rescue()
-        report = CellReport(rescue_stopped=self._rescue.take_news(), volume_mark=volume.mark())
+        report = CellReport(rescue_stopped=self._rescue.take_stoppage(), volume_mark=volume.mark())
         if self._options.outbox:
             folder = outbox.path_of(self.scratch_id, self._options.outbox)
             report.outbox_stamp = outbox.stamp(folder)

@@ -36,7 +36,7 @@ class ForkedProcess:
     def cause(self) -> str | None:
         return None if self.is_alive else self.fork.ended.result()
 
-    def obituary(self) -> Message:
+    def death_message(self) -> Message:
         return publication("status", {"execution_state": "dead"}, metadata={"cause": self.cause})
 
     async def start(self, template: Link, request: ForkKernel) -> None:
@@ -74,5 +74,5 @@ class ForkedProcess:
         await self.relay.run(self.fork, self._deliver, self._on_cell_end)
         await asyncio.wait([self.fork.ended], timeout=0.5)
         await self.kill()  # It may be alive, and have closed its socket or written rubbish to it.
-        await self._deliver([*self.relay.last_words(), self.obituary()])
+        await self._deliver([*self.relay.remaining_output(), self.death_message()])
         self.is_silent = True

@@ -84,7 +84,7 @@ class Relay:
                 await self._wait([link, *open_pipes], None)
                 gather = False
 
-    def last_words(self) -> list[Message]:
+    def remaining_output(self) -> list[Message]:
         """What a dead kernel left in its pipes."""
         messages = []
         for _ in range(2):  # It may have died between a marker and its packet.

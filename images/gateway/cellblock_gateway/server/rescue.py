@@ -19,14 +19,14 @@ RETRY_AFTER_SECONDS = 0.25
 class Rescue:
     """The copy always holds the variables as they stood at its `position`: an attempt is given up
     if a request reaches the kernel first. When one is refused the older copy is kept, rescue has
-    *stopped*, and `take_news` says so once.
+    *stopped*, and `take_stoppage` says so once.
     """
 
     def __init__(self, server: ForkServerClient) -> None:
         self.obstacle = ""  # Why the copy is not newer, when an attempt was refused.
         self._server = server
         self._copy: Checkpoint | None = None
-        self._has_stopped = self._has_news = False
+        self._has_stopped = self._is_untold = False
         self._is_planned = False  # The first attempt since the last request is yet to begin.
         self._timer: asyncio.TimerHandle | None = None  # Cheaper than a task, for each call.
         self._waiting: asyncio.Task[None] | None = None
@@ -60,13 +60,13 @@ class Rescue:
 
     def note_restore(self, kernel: Fork) -> None:
         """This kernel was woken from the copy. `obstacle` stays for now, to be told with that."""
-        self._has_stopped = self._has_news = False
+        self._has_stopped = self._is_untold = False
         self._pair(kernel)
 
-    def take_news(self) -> RescueStopped | None:
-        if not self._has_news:
+    def take_stoppage(self) -> RescueStopped | None:
+        if not self._is_untold:
             return None
-        self._has_news = False
+        self._is_untold = False
         if self._copy is None or self._copy.fork.ended.done():
             return RescueStopped(self.obstacle)
         return RescueStopped(self.obstacle, self._copy.position)
@@ -114,7 +114,7 @@ class Rescue:
             fork = await self._server.fork(kernel.link, ForkCopy(tag))
         except ForkRefused as refusal:
             if era == self._era:
-                self._has_news = self._has_news or not self._has_stopped
+                self._is_untold = self._is_untold or not self._has_stopped
                 self._has_stopped, self.obstacle = True, str(refusal)
             return
         if era == self._era:
@@ -127,7 +127,7 @@ class Rescue:
         if self._copy:
             self._server.dismiss(self._copy.fork)
         self._copy, self.obstacle = copy, ""
-        self._has_stopped = self._has_news = False
+        self._has_stopped = self._is_untold = False
 
     def _pair(self, kernel: Fork) -> None:
         if self._copy:

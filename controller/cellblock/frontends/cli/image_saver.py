@@ -11,7 +11,7 @@ from cellblock.settings import Settings
 from cellblock.storage import private_folder, replace_file
 
 
-class Album:
+class ImageSaver:
     """Where images are saved. Each is named for its content, so none replaces another."""
 
     def __init__(self, settings: Settings, folder: str | None) -> None:
