@@ -21,6 +21,7 @@ class Stop:
         self._watchers: list[Callable[[], object]] = []
 
     def set(self, reason: Reason = "cancelled") -> None:
+        """Call every watcher, unless this has been set before."""
         if self.reason is None:
             self.reason = reason
             for watcher in list(self._watchers):
@@ -33,10 +34,12 @@ class Stop:
             watcher()
 
     def unwatch(self, watcher: Callable[[], object]) -> None:
+        """Undo one `watch`. Raises `ValueError` if there was none."""
         self._watchers.remove(watcher)
 
     @contextmanager
     def watched(self, watcher: Callable[[], object]) -> Iterator[None]:
+        """`watch` for the length of a block."""
         self.watch(watcher)
         try:
             yield
@@ -45,6 +48,7 @@ class Stop:
 
     @contextmanager
     def after(self, seconds: float) -> Iterator["Stop"]:
+        """Set this, with the reason "timeout", if the block lasts that long."""
         timer = asyncio.get_running_loop().call_later(seconds, self.set, "timeout")
         try:
             yield self

@@ -163,6 +163,7 @@ class Controller:
                 task.exception()
 
     async def download(self, source: ArtifactRef | FileRef) -> AsyncGenerator[bytes, None]:
+        """The bytes of an artifact or a file, in blocks. Raises `NotFound`."""
         if self._is_in_the_sandbox(source):
             assert isinstance(source, FileRef)
             with self._handling("download"):
@@ -181,6 +182,7 @@ class Controller:
     async def upload(
         self, target: FileRef, blocks: AsyncIterable[bytes], size: int = 0
     ) -> FileInfo:
+        """Write a file whole or not at all. With its `size`, one too large is refused at once."""
         if self._is_in_the_sandbox(target):
             with self._handling("upload"):
                 self.audit.require("file_write", path=target.path, cwd=None)
@@ -217,14 +219,17 @@ class Controller:
 
     @cached_property
     def backend(self) -> Backend:
+        """Made on first use, as are the parts below, so that editing a notebook needs none."""
         return backend_for(self.settings, self.workspace)
 
     @cached_property
     def sessions(self) -> Sessions:
+        """The pool of sessions. Its heartbeat and its sweep start with it."""
         return Sessions(self.backend, keeps_spare=self._keeps_spare)
 
     @cached_property
     def runs(self) -> Runs:
+        """What takes a call or a notebook from its request to its result."""
         self._follow_jobs()
         return Runs(self.backend, self.sessions.pool, self.store, self.audit)
 

@@ -72,6 +72,7 @@ class Api:
         )
 
     def is_for(self, url: str, token: str | None) -> bool:
+        """Whether this object can go on being used for that address and token."""
         return (url, token) == (self.url, self.token)
 
     async def request(
@@ -116,6 +117,7 @@ class Api:
             raise self._unreachable(error) from None
 
     def misfit(self) -> GatewayError:
+        """The error to raise for an answer that has the wrong shape."""
         return GatewayError(f"{self.url} does not answer like a Jupyter gateway.")
 
     async def connect(self, kernel_id: str, seconds: float) -> Connection:
@@ -158,6 +160,7 @@ class Api:
             raise self._unreachable(error) from None
 
     async def close(self) -> None:
+        """Close the REST connections, and refuse later requests. WebSockets stay open."""
         self._is_closed = True
         await self._http.aclose()
         if self._folder is not None:

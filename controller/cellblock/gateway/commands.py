@@ -119,6 +119,7 @@ class GatewayJob:
         await self._api.request("POST", f"{self._path}/input{'?close=1' * close}", data)
 
     async def kill(self) -> None:
+        """End it with all that it started, and wait for that. One that has ended is left alone."""
         await self._api.request("POST", f"{self._path}/kill", {})
 
     async def forget(self) -> None:

@@ -31,6 +31,7 @@ class Gateway:
     outbox: Path
 
     def can(self, capability: Capability) -> bool:
+        """Whether it said that it has this capability. A stock gateway has none."""
         return capability in self.about.capabilities
 
     async def all_kernels(self) -> dict[str, KernelModel]:

@@ -26,6 +26,8 @@ BLOCK = 1 << 18
 
 
 class Commands:
+    """Checks and audits a command, for `exec` and for a job alike, and runs an `exec`."""
+
     def __init__(self, backend: Backend, audit: AuditLog) -> None:
         self._backend, self._settings = backend, backend.settings
         self._sync, self._audit = backend.sync, audit
@@ -54,6 +56,7 @@ class Commands:
         return Command(argv, cwd, self._backend.environment() | (request.env or {}))
 
     def audit(self, event: str, request: CommandRequest, command: Command, **details: str) -> None:
+        """Record a command before it runs, with its variables' names but not their values."""
         env_names = list(request.env or {})
         self._audit.require(
             event, argv=command.argv, cwd=command.cwd, env_names=env_names, **details

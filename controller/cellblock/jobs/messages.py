@@ -44,6 +44,7 @@ class TextOfMessages:
         self._execution = Execution()
 
     def __call__(self, message: wire.Message) -> bytes:
+        """What this message adds to the output, as UTF-8. Most add nothing."""
         texts = map(self._text, self._execution.receive(message))
         return "".join(texts).encode(errors="replace")
 
@@ -74,6 +75,7 @@ class Replay:
         self._stop = Stop()
 
     async def send(self, code: str, stop: Stop, is_first: bool) -> "Replay":
+        """Go on to the next cell in the log. `code` is not used, since it has already run."""
         self.execution, self._stop = Execution(request_id(self._job_id, self._sent)), stop
         self._sent += 1
         if is_first:
@@ -88,6 +90,7 @@ class Replay:
                 yield output
 
     async def finish(self) -> None:
+        """If the log ends in this cell, make it end as the job did: by a death or by a stop."""
         cause = self._ending.cause
         if self._next or cause is Cause.EXIT:
             return
@@ -98,7 +101,8 @@ class Replay:
             self.execution.was_stopped = True
 
     def observe(self, output: Output) -> None:
-        pass
+        """Nothing is kept: the session's transcript was written when the job started."""
 
     async def settle(self, cell: "Replay") -> bool:
+        """Always False: a job's cell is never sent again."""
         return False

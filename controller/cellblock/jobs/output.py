@@ -11,6 +11,8 @@ from cellblock.sanitiser import sanitise
 
 
 class Page(NamedTuple):
+    """Part of a job's output, and the cursors between which it lies."""
+
     text: str
     start: int
     end: int

@@ -42,10 +42,13 @@ cat >"$draft" && mv "$draft" "$path" && find -H "$1" {FACTS}"""
 
 
 class OutsideFiles:
+    """Each operation is a command in the sandbox, and so has only the rights that code has."""
+
     def __init__(self, commands: Commands, sync: Sync) -> None:
         self._commands, self._sync = commands, sync
 
     async def read(self, path: str) -> AsyncGenerator[bytes, None]:
+        """The file's bytes, in blocks."""
         async with aclosing(self._run(READ, path, _nothing())) as blocks:
             async for block in blocks:
                 yield block
@@ -65,6 +68,7 @@ class OutsideFiles:
         return (await self._facts(WRITE, path, bounded()))[0]
 
     async def list(self, path: str) -> FileList:
+        """The first entries of a folder, by path."""
         files = sorted(await self._facts(LIST, path, _nothing()), key=lambda file: file.path)
         return FileList(path=path, files=files[:MAX_LISTED], total=len(files))
 

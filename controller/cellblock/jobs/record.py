@@ -49,6 +49,7 @@ class JobRecord(WithNotices):
     artifacts: list[Artifact] = []
 
     def info(self) -> JobInfo:
+        """The part of it that a caller is shown."""
         fields = self.model_dump(include=set(JobInfo.model_fields))
         fields["started"] = datetime.fromtimestamp(self.started, UTC)
         fields["ended"] = self.ended and datetime.fromtimestamp(self.ended, UTC)
@@ -62,9 +63,11 @@ class JobStore:
         self._folder = workspace_folder(settings.home / "jobs", settings.workspace)
 
     def path(self, job_id: str, suffix: str) -> Path:
+        """One of a job's files: its record, its log, its notebook or its lock."""
         return self._folder / f"{job_id}.{suffix}"
 
     def lock(self, job_id: str) -> AbstractAsyncContextManager[None]:
+        """A context manager that waits until no other task or process has the job."""
         private_folder(self._folder)
         return locked(self.path(job_id, "lock"))
 
@@ -83,6 +86,7 @@ class JobStore:
         return record
 
     def save(self, record: JobRecord) -> None:
+        """Replace the record in one step, since others read it without the lock."""
         replace_file(self.path(record.id, "json"), record.model_dump_json().encode())
 
     def unfinished(self) -> list[str]:
@@ -90,9 +94,11 @@ class JobStore:
         return [name.removesuffix(".log") for name in self._names() if name.endswith(".log")]
 
     def newest_first(self) -> list[JobRecord]:
+        """Every job's record, by when it started, whether or not it has ended."""
         return sorted(self._records(), key=lambda record: record.started, reverse=True)
 
     def remove(self, job_id: str) -> None:
+        """Delete the job's files on the host. Its artifacts stay in the store."""
         for suffix in ("json", "log", "ipynb", "lock"):
             self.path(job_id, suffix).unlink(missing_ok=True)
 

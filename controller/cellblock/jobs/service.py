@@ -48,10 +48,12 @@ class Jobs:
             follower.add_done_callback(lambda _: self._followers.pop(job_id))
 
     def started(self, record: JobRecord) -> JobReport:
+        """Begin to follow a job that has just been started, and return its first report."""
         self.follow(record.id)
         return output.report(record, output.Page("", 0, 0), [])
 
     async def listing(self) -> JobList:
+        """Every job, once the gateway has been asked about those that were running."""
         for job_id in self._jobs.unfinished():
             with suppress(CellblockError):
                 await self._refresh(job_id)
@@ -85,6 +87,7 @@ class Jobs:
         return output.report(record, shown, notices)
 
     async def write(self, request: JobWrite) -> Done:
+        """Send to a command's standard input. Raises `Conflict` for cells, or once it has ended."""
         record, data = self._jobs.load(request.id), request.data + request.input.encode()
         if record.job_kind != "command":
             raise Conflict(f"Job {record.id} runs cells, which have no standard input.")

@@ -41,6 +41,7 @@ class Starter:
         self._sync, self._audit = backend.sync, audit
 
     def new_record(self, kind: JobKind, summary: str, timeout: float | None) -> JobRecord:
+        """One that is not yet saved. A `timeout` past the limit is clamped, with a notice."""
         limit = self._settings.max_job_seconds
         record = JobRecord(
             job_kind=kind,
@@ -55,6 +56,7 @@ class Starter:
         return record
 
     async def command(self, request: CommandJob) -> JobRecord:
+        """Start a command, with an $ARTIFACTS of its own. Returns once the gateway has it."""
         record = self.new_record("command", summary_of(request), request.timeout)
         command = self._commands.command(request)
         command.env.setdefault("ARTIFACTS", f"{protocol.OUTBOX}/{record.id}")

@@ -16,6 +16,11 @@ INBOX_BYTES = 2 << 20
 
 
 class Connection:
+    """A task of its own reads messages into an inbox, from which one caller takes them.
+
+    `death` is the cause, as soon as the kernel's death has been read, even if nobody is receiving.
+    """
+
     def __init__(self, socket: ClientConnection, client: str) -> None:
         self.death: str | None = None
         self.is_closed = False
@@ -27,6 +32,7 @@ class Connection:
 
     @property
     def is_usable(self) -> bool:
+        """Whether it is open, and nothing has been heard of the kernel's death."""
         return not self.is_closed and self.death is None
 
     async def send(self, request: wire.Request, request_id: str = "") -> None:

@@ -30,12 +30,16 @@ MAX_NOTICE_CHARACTERS = 500
 
 @dataclass(slots=True)
 class Printed:
+    """Text from one stream. It is not yet sanitised, and may begin and end in mid-line."""
+
     stream: Literal["stdout", "stderr"]
     text: str
 
 
 @dataclass(slots=True)
 class Shown:
+    """A display, with its `data` by MIME type. A "page" is help text for Jupyter's pager."""
+
     kind: Literal["execute_result", "display_data", "update_display_data", "page"]
     data: dict[str, Any]
     metadata: dict[str, Any] = field(default_factory=dict)
@@ -44,11 +48,15 @@ class Shown:
 
 @dataclass(slots=True)
 class Cleared:
+    """`clear_output`. With `wait`, the earlier outputs stay until there is a new one."""
+
     wait: bool
 
 
 @dataclass(slots=True)
 class Raised:
+    """An exception that the kernel showed. The cell may have carried on after it."""
+
     name: str
     value: str
     traceback: list[str]
@@ -56,6 +64,8 @@ class Raised:
 
 @dataclass(slots=True)
 class Trouble:
+    """A notice for the result, which is no part of the cell's own output."""
+
     notice: Notice
 
 
@@ -72,6 +82,8 @@ def cause_of_death(message: Message) -> str | None:
 
 @dataclass
 class Execution:
+    """What is known so far of one request. `id` is the request's, which its answers name."""
+
     id: str = field(default_factory=new_id)
     started: bool = False
     error: Raised | None = None
@@ -90,10 +102,12 @@ class Execution:
 
     @property
     def answered(self) -> bool:
+        """Whether both the reply and `idle` have come, in either order."""
         return self._replied and self._idle
 
     @property
     def done(self) -> bool:
+        """Whether there is nothing more to wait for, though a cell that was cut off may run on."""
         # Until an interrupt is confirmed, it could still land in the next cell.
         settled = self.answered and not self.awaits_interrupt_reply
         return settled or self.disconnected or self.death is not None

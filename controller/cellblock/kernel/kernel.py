@@ -46,6 +46,7 @@ class Kernel:
 
     @property
     def id(self) -> str:
+        """The gateway's id for it, which outlasts a restore or a restart."""
         return self.model.id
 
     async def send(
@@ -82,6 +83,7 @@ class Kernel:
         return await twin._connected_or_ended()
 
     async def end(self) -> None:
+        """Disconnect, and have the gateway end it with its checkpoints. This raises nothing."""
         self.connection.close()
         await self.gateway.end_kernel(self.id)
 

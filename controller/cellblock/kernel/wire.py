@@ -17,6 +17,8 @@ UNPARSED = "application/x-unparsed-json"
 
 
 class Message(NamedTuple):
+    """One from a kernel. Only its outline has been checked: `content` may hold anything."""
+
     kind: str
     content: dict[str, Any]
     parent: str | None = None  # The id of the request that this answers.
@@ -25,6 +27,8 @@ class Message(NamedTuple):
 
 
 class Request(NamedTuple):
+    """One for a kernel, without the header that `encode` adds."""
+
     kind: str
     content: dict[str, Any]
     channel: str = "shell"

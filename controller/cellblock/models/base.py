@@ -20,11 +20,15 @@ from cellblock.errors import InvalidRequest, explain
 
 
 class Response(BaseModel):
+    """What a controller answers. Unknown fields are ignored, so a server may be the newer one."""
+
     # Schemas are built on first use, so a command pays only for the models that it touches.
     model_config = ConfigDict(defer_build=True, json_schema_serialization_defaults_required=True)
 
 
 class Request(BaseModel):
+    """What a caller asks. Unknown fields are refused, since they are likely to be typos."""
+
     model_config = ConfigDict(defer_build=True, extra="forbid", allow_inf_nan=False)
 
     @classmethod

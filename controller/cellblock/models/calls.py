@@ -29,6 +29,8 @@ State = Literal["kept", "restored", "lost"]
 
 
 class Cell(Request):
+    """A piece of Python to run. Its `title` heads its output in a call of several cells."""
+
     code: Text = Field(max_length=MAX_CODE_CHARS)
     title: Text | None = Field(None, max_length=200)
 
@@ -58,14 +60,20 @@ class CallRequest(Request):
 
 
 class ExecuteRequest(CallRequest):
+    """Run cells in order in one kernel, under one timeout, until one of them fails."""
+
     cells: list[Cell] = Field(min_length=1, max_length=MAX_CELLS)
 
 
 class BashRequest(CallRequest):
+    """Run a command with bash, in the session's cwd and env."""
+
     command: Argument
 
 
 class CellError(Response):
+    """The exception that ended a call: its class's name, its message and its traceback."""
+
     name: str
     value: str
     traceback: str
@@ -73,6 +81,8 @@ class CellError(Response):
 
 
 class CellResult(Response):
+    """How one cell of a call went. `index` is from 0, and `duration` in seconds."""
+
     index: int
     title: str | None = None
     status: CellStatus = "pending"
@@ -81,6 +91,8 @@ class CellResult(Response):
 
 
 class Image(Response):
+    """A picture that a cell displayed. In JSON, `data` is base64."""
+
     mime: Literal["image/png", "image/jpeg"]
     data: Binary = Field(repr=False, description="Base64 in JSON.")
 
@@ -97,6 +109,12 @@ class Truncation(Response):
 
 
 class Result(WithNotices):
+    """All that came of a call. Code that fails gives one of these too, with `ok` false.
+
+    `text` is for a model or a person, and the other fields for a program. `state` says whether the
+    variables from earlier calls were kept, restored to an earlier point, or lost.
+    """
+
     kind: Literal["result"] = "result"
     ok: bool
     status: Status
@@ -120,6 +138,7 @@ class Result(WithNotices):
     state: State = "kept"
 
     def raise_for_status(self) -> Self:
+        """Return the result if it is `ok`. Otherwise raise `CallFailed`, with its text."""
         if not self.ok:
             raise CallFailed(self.text)
         return self
@@ -145,6 +164,8 @@ class Display(Response):
 
 
 class CellState(Response):
+    """The event of a cell's beginning, ending or being skipped."""
+
     kind: Literal["cell"] = "cell"
     cell: int
     title: str | None = None

@@ -23,6 +23,8 @@ Argv = Annotated[list[Argument], Field(min_length=1, max_length=4096)]
 
 
 class CommandRequest(Request):
+    """What to run and where, as `exec` and a job of a command both take it."""
+
     command: Argument | Argv = Field(description="A program and its arguments, or text for bash.")
     cwd: PathText | None = Field(None, description="In the workspace, or an absolute path.")
     env: Env | None = None
@@ -48,6 +50,8 @@ class ExecResult(WithNotices):
 
 
 class JobLimit(Request):
+    """How long a job may run before it is stopped."""
+
     timeout: float | None = Field(None, gt=0, description="Seconds, up to `max_job_seconds`.")
 
 
@@ -72,6 +76,8 @@ class NotebookJob(NotebookRun):
 
 
 class JobRef(Request):
+    """Names a job, which any process with this workspace may have started."""
+
     id: str = Field(pattern=r"^[\w-]{1,64}$", description="The job's id.")
 
 
@@ -128,4 +134,6 @@ class JobReport(JobInfo, WithNotices):
 
 
 class JobList(Response):
+    """The jobs that are running, and those that have ended and are still remembered."""
+
     jobs: list[JobInfo] = Field(description="The newest first.")

@@ -50,6 +50,11 @@ Answer = TypeVar("Answer", bound=Response)
 
 @dataclass(frozen=True)
 class Operation(Generic[Asked, Answer]):
+    """One thing that a controller does, as every front door knows it.
+
+    `route` is an HTTP method and a path. One that `streams` has progress before its response.
+    """
+
     name: str
     route: str
     request: type[Asked]

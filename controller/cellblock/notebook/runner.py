@@ -4,6 +4,8 @@ import asyncio
 import os
 from typing import Any
 
+from typing_extensions import override
+
 from cellblock.artifacts.store import Store
 from cellblock.errors import Conflict
 from cellblock.kernel.execution import Execution, Output
@@ -72,26 +74,33 @@ class Runner(Run[NotebookRan]):
         starts_afresh = self._session is not None and not request.is_partial
         return Destination(self._session, folder, request.env, reset=starts_afresh)
 
+    @override
     def begin_cell(self, cell: CellResult) -> None:
         self._recorder.begin_cell(cell.index)
 
+    @override
     async def take(self, output: Output) -> None:
         await self._recorder.take(output)
 
+    @override
     async def end_cell(self, execution: Execution) -> None:
         await self._recorder.end_cell(execution.execution_count, execution.error)
 
     @property
+    @override
     def is_full(self) -> bool:
         return self._recorder.is_full
 
+    @override
     def may_fail(self, cell: CellResult) -> bool:
         return "raises-exception" in tags_of(self._plan.notebook.cell(cell.index))
 
+    @override
     async def finish(self, *, has_failed: bool) -> None:
         self._recorder.discard()
         await asyncio.to_thread(self._save_and_view)
 
+    @override
     def result(self, circumstances: Circumstances) -> NotebookRan:
         ran, path, error = len(self._recorder.cells), encodable(self._saved_path), self.error
         blocks, images, left_out = self._view

@@ -31,6 +31,7 @@ class Slot:
         self.exists = self._stamp is not None
 
     def load(self, if_revision: str | None = None) -> Notebook:
+        """Raises `Conflict` if `if_revision` is given and the file has another."""
         data = _read(self._workspace, self._place)
         if if_revision is not None and (revision := revision_of([data])) != if_revision:
             raise Conflict(
@@ -40,6 +41,7 @@ class Slot:
         return Notebook(self.path, data)
 
     def save(self, notebook: Notebook) -> str:
+        """Replace the file, unless another program has changed it. Returns the new revision."""
         pieces = notebook.pieces()
         with self._workspace.replacing(
             self._place, MAX_NOTEBOOK_BYTES, "notebook", self._require_unchanged
@@ -55,6 +57,8 @@ class Slot:
 
 
 class NotebookStore:
+    """Reading takes no lock. Writing goes through a `slot`, which has the notebook's lock."""
+
     def __init__(self, workspace: Workspace, settings: Settings) -> None:
         self._workspace = workspace
         self._locks = settings.home / "notebook-locks"

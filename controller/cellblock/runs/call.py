@@ -1,5 +1,7 @@
 """A call: the cells of an `execute` or a `bash` request, and their result."""
 
+from typing_extensions import override
+
 from cellblock.artifacts.store import Store
 from cellblock.kernel.execution import Execution, Output
 from cellblock.models.calls import BashRequest, CellResult, ExecuteRequest, Result
@@ -38,26 +40,32 @@ class Call(Run[Result]):
                     cell.title = sanitise(asked.title)
         self._sink = Sink(store, settings, events)
 
+    @override
     def begin_cell(self, cell: CellResult) -> None:
         heading = None
         if len(self.cells) > 1:
             heading = f"[{cell.index + 1}/{len(self.cells)}] {cell.title or ''}".strip()
         self._sink.begin_cell(heading)
 
+    @override
     async def take(self, output: Output) -> None:
         await self._sink.take(output)
 
+    @override
     async def end_cell(self, execution: Execution) -> None:
         await self._sink.end_cell()
 
     @property
+    @override
     def is_full(self) -> bool:
         return self._sink.is_full
 
+    @override
     async def finish(self, *, has_failed: bool) -> None:
         if has_failed:
             self._sink.discard()
 
+    @override
     def result(self, circumstances: Circumstances) -> Result:
         fields = self._sink.finish()
         for cell in self.cells:

@@ -39,6 +39,7 @@ class HostCommand:
             yield self.execution.error
 
     async def finish(self) -> None:
+        """Kill the command's process group if it is still running, and wait for its end."""
         self._stop.unwatch(self._kill)
         if self._process.returncode is None:
             self._kill()
@@ -64,6 +65,7 @@ class HostShell:
     env: dict[str, str]
 
     async def send(self, code: str, stop: Stop, is_first: bool) -> HostCommand:
+        """Start `code` with bash, in a process group of its own and with an empty stdin."""
         process = await asyncio.create_subprocess_exec(
             *("bash", "-c", code),
             cwd=self.cwd,
@@ -79,4 +81,5 @@ class HostShell:
         """There is no session, and so no transcript."""
 
     async def settle(self, cell: HostCommand) -> bool:
+        """Always False: a command that has been started is never started again."""
         return False

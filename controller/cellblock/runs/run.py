@@ -26,13 +26,15 @@ class CellUnderWay(Protocol):
     execution: Execution
 
     def __aiter__(self) -> AsyncIterator[Output]: ...
-    async def finish(self) -> None: ...
+    async def finish(self) -> None:
+        """Let go of the cell, whether or not its outputs were read to the end."""
 
 
 class Target(Protocol[CellT]):
     """Where cells run: a session, or with no Python a shell on the host."""
 
-    async def send(self, code: str, stop: Stop, is_first: bool) -> CellT: ...
+    async def send(self, code: str, stop: Stop, is_first: bool) -> CellT:
+        """Begin a cell, which `stop` interrupts. Only one that `is_first` may be sent again."""
 
     def observe(self, output: Output) -> None:
         """Hear an output of the cell that was sent last."""
@@ -79,14 +81,16 @@ class Run(ABC, Generic[ResultT]):
         self.last_execution = Execution()
 
     @abstractmethod
-    def begin_cell(self, cell: CellResult) -> None: ...
+    def begin_cell(self, cell: CellResult) -> None:
+        """The outputs from now on are this cell's."""
 
     @abstractmethod
     async def take(self, output: Output) -> None:
         """Keep an output of the running cell."""
 
     @abstractmethod
-    async def end_cell(self, execution: Execution) -> None: ...
+    async def end_cell(self, execution: Execution) -> None:
+        """The running cell has ended, in whatever way, and has no more outputs."""
 
     @property
     @abstractmethod
@@ -98,7 +102,8 @@ class Run(ABC, Generic[ResultT]):
         """No more cells will run. `has_failed` is true if there will be no result."""
 
     @abstractmethod
-    def result(self, circumstances: Circumstances) -> ResultT: ...
+    def result(self, circumstances: Circumstances) -> ResultT:
+        """Put the result together, once, after `finish`."""
 
     def may_fail(self, cell: CellResult) -> bool:
         """Whether the run goes on after this cell raises."""
@@ -132,6 +137,7 @@ class Run(ABC, Generic[ResultT]):
 
     @property
     def error(self) -> CellError | None:
+        """The exception that ended the run, or None if it ended in any other way."""
         if not self.failed or self.status != "error":
             return None
         return outcome.describe_error(self.last_execution, self.failed.index, self.settings)

@@ -37,6 +37,8 @@ class Destination:
 
 
 class Runs:
+    """Gives each run its session, its audit entries, its files and its notices."""
+
     def __init__(self, backend: Backend, pool: Pool, store: Store, audit: AuditLog) -> None:
         self._backend, self._settings = backend, backend.settings
         self._pool, self._store, self._audit = pool, store, audit

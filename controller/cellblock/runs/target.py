@@ -23,6 +23,7 @@ class SessionTarget:
         self._may_retry = False
 
     async def send(self, code: str, stop: Stop, is_first: bool) -> RunningCell:
+        """Begin the next cell in the session, which gets a new kernel if it has lost its own."""
         # In a new kernel, a later cell would find none of what the earlier ones did.
         self._may_retry = is_first
         self._outputs = TranscriptCell()
@@ -34,10 +35,12 @@ class SessionTarget:
         )
 
     def observe(self, output: Output) -> None:
+        """Keep an output for the transcript. A one-off session has none."""
         if not self._session.is_one_off:
             self._outputs.take(output)
 
     async def settle(self, cell: RunningCell) -> bool:
+        """Record the cell, and let the session recover. True if the cell is to be sent again."""
         execution = cell.execution
         if not cell.never_ran:
             self._transcribe(execution)

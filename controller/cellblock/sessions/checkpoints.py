@@ -30,6 +30,7 @@ class Checkpoints:
         self._backend, self._settings, self._audit = backend, backend.settings, audit
 
     async def take(self, request: CheckpointRequest) -> Done:
+        """Raises `Conflict` for a name that is taken, at the limit, or if no copy is safe."""
         name = request.name
         async with self._session(request, "checkpoint") as (session, stop):
             names = await session.refresh_checkpoints()
@@ -50,6 +51,7 @@ class Checkpoints:
             return Done(text=f"Took checkpoint {name}.{_pending_notices(session)}")
 
     async def restore(self, request: RestoreRequest) -> Done:
+        """Put the variables back, and the files first if that is asked. Raises `NotFound`."""
         async with self._session(request, "restore") as (session, _):
             await _require_checkpoint(session, request.name)
             files = "Files were not rolled back."
@@ -63,12 +65,14 @@ class Checkpoints:
         return Done(text=f"Restored checkpoint {request.name}. {files}")
 
     async def delete(self, request: CheckpointRequest) -> Done:
+        """End a checkpoint's process, which frees its name and its place. Raises `NotFound`."""
         async with self._session(request, "delete_checkpoint") as (session, _):
             await _require_checkpoint(session, request.name)
             await to_the_end(session.change_checkpoints("delete_checkpoint", request.name))
         return Done(text=f"Deleted checkpoint {request.name}.")
 
     async def fork(self, request: CheckpointRequest) -> Done:
+        """Start the session `name` with a copy of the variables. Raises `Conflict` or `Busy`."""
         name, pool = request.name, self._pool
         taken = Conflict(f"There is already a session {name!r}. Close it, or use another name.")
         async with self._session(request, "fork") as (origin, stop):

@@ -50,6 +50,7 @@ class SessionLock:
             raise
 
     def release(self) -> None:
+        """Pass it to the next in the queue. Interrupts no longer reach this holder."""
         if self._poll:
             self._poll.cancel()
         if self._file:

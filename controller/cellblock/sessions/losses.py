@@ -9,6 +9,8 @@ from cellblock.sessions.record import Record
 
 
 class Cause(NamedTuple):
+    """`code` is for a notice's `cause` field, and `words` go into its sentence."""
+
     code: str
     words: str  # They may quote sandboxed code.
 

@@ -17,6 +17,8 @@ PROJECT_FOLDERS = (".xcsh/modules", ".cellblock/modules")
 
 
 class Module(NamedTuple):
+    """One extension module's source, or the `problem` that keeps it from being run."""
+
     name: str
     source: str
     problem: str | None = None

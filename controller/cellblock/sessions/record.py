@@ -19,6 +19,8 @@ REMEMBERED_SECONDS = 30 * 86400
 
 
 class RecentCall(NamedTuple):
+    """One of a session's last few calls, so that a rescue can say which it undid."""
+
     number: int
     cells: int  # How many of them have been sent.
     beginning: str  # Of its code, so that a notice can remind the caller of it.
@@ -70,22 +72,27 @@ class Record(WithNotices):
 
     @property
     def is_named(self) -> bool:
+        """Whether it is stored in a file, and so outlives this process."""
         return is_named(self.name)
 
     @property
     def is_a_notebook_s(self) -> bool:
+        """Whether its name is one that `notebook_session` gives."""
         return bool(re.fullmatch(r"notebook-.*-[0-9a-f]{8}", self.name))
 
     @property
     def is_expired(self) -> bool:
+        """Whether its idle timeout has passed since a call last ended, even if one now runs."""
         return time.time() > self.last_used + self.idle_timeout
 
     @property
     def is_forgotten(self) -> bool:
+        """Whether it has been unused for so long that the record itself is due to go."""
         return time.time() > self.last_used + max(REMEMBERED_SECONDS, self.idle_timeout)
 
     @property
     def is_blank(self) -> bool:
+        """Whether there is nothing to remember: no kernel, no call and no notice."""
         return not (self.kernel or self.calls or self.notices)
 
 

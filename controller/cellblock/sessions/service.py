@@ -68,6 +68,7 @@ class Sessions:
         return [record.job for record in records if record and record.job]
 
     async def close_session(self, ref: SessionRef) -> Done:
+        """Interrupt it, wait for its calls, and end it with its record. Raises `NotFound`."""
         for cwd in self._existing_cwds(ref):
             self.pool.interrupt(ref.session, cwd)
             async with self.pool.acquire(ref.session, cwd, Stop()) as session:
@@ -91,6 +92,7 @@ class Sessions:
         return cwds[0] if cwds else self._backend.workspace.folder(ref.cwd)
 
     async def warm_up(self) -> None:
+        """Start the gateway, and the spare kernel if one is kept, and wait for both."""
         await self._backend.acquire()
         spare = self._setup.prepare_spare()
         if spare:
@@ -101,6 +103,7 @@ class Sessions:
         await self.pool.end_idle(losses.GATEWAY_GONE, self.pool.records())
 
     async def close(self) -> None:
+        """Stop the periodic tasks and close the pool. Named sessions live on."""
         for task in self._periodic_tasks:
             task.cancel()
         await asyncio.wait(self._periodic_tasks)

@@ -63,6 +63,7 @@ class Session:
             self._become(SessionState.CUT_OFF if stored.running else SessionState.DETACHED)
 
     def save(self) -> None:
+        """Write a named session's record, or delete the file if the record is blank."""
         if self._file and self.record.is_blank:
             self._file.delete()
         elif self._file:
@@ -86,9 +87,11 @@ class Session:
             self._transcript(self.record).append(entry, is_first_call=self.record.calls <= 1)
 
     def clear_notices(self) -> None:
+        """A result has carried them, or the caller has chosen to replace the variables."""
         self.record.state, self.record.notices = "kept", []
 
     def mark_used(self) -> None:
+        """Start the idle timeout again, and go last in the order of eviction."""
         self.record.last_used = time.time()
 
     def note_collected(

@@ -136,6 +136,7 @@ class KernelSetup:
         return self._spare
 
     async def drop_spare(self, *, for_good: bool = False) -> None:
+        """End the spare kernel, waiting for one that is starting. `for_good` allows no other."""
         if for_good:
             self._keeps_spare = False
         await to_the_end(self._take_spare(None))

@@ -29,6 +29,7 @@ class RecordStore:
         self._dormant: dict[str, tuple[float, float]] = {}  # A file's time, and when to look again.
 
     def path(self, name: str, cwd: str) -> Path:
+        """Where that session's file is, or would be. Its name is made of digests."""
         return self._folder / f"{_digest(name)}-{_digest(cwd)}.json"
 
     def named(self, name: str) -> Iterator[Record]:
@@ -76,13 +77,16 @@ class RecordFile:
         self._written: bytes | None = None
 
     def try_lock(self) -> bool:
+        """False if it is held elsewhere. A file that is missing is made, empty."""
         self._descriptor = try_lock(self._path)
         return self._descriptor is not None
 
     async def wait_for_lock(self) -> None:
+        """It has no deadline of its own, and can be cancelled."""
         self._descriptor = await wait_for_lock(self._path)
 
     def unlock(self) -> None:
+        """It does nothing if this object does not hold the lock."""
         if self._descriptor is not None:
             os.close(self._descriptor)
         self._descriptor = None
@@ -119,6 +123,7 @@ class RecordFile:
             self._written = stored
 
     def delete(self) -> None:
+        """Remove the file. A process that is waiting for its lock makes a new one."""
         self._path.unlink(missing_ok=True)
 
     def request_stop(self) -> bool:
@@ -129,6 +134,7 @@ class RecordFile:
         return is_in_use
 
     def take_stop_request(self) -> bool:
+        """Whether a stop has been requested since this was last asked."""
         is_requested = os.access(self._stop_request, os.F_OK)
         if is_requested:
             Path(self._stop_request).unlink(missing_ok=True)

@@ -43,6 +43,7 @@ class TranscriptCell:
         self._is_cut = False
 
     def take(self, output: Output) -> None:
+        """Keep an output. The one that passes the limit is cut, and later ones are dropped."""
         if self._is_cut:
             return
         if isinstance(output, Shown) and self._has_no_place(output):
@@ -54,6 +55,7 @@ class TranscriptCell:
                 self._outputs.outputs.append(Printed(last.stream, last.text[:-excess]))
 
     def fields(self, execution_count: int | None, error: Raised | None) -> dict[str, Any]:
+        """The outputs' part of the cell's entry. One that was cut still ends with its `error`."""
         if self._is_cut and error:
             self._outputs.outputs.append(Raised(error.name[:200], error.value[:2000], []))
         outputs = self._outputs.stored(execution_count)
@@ -88,6 +90,7 @@ class Transcript:
             logger.warning("A cell is missing from the transcript %s: %s", self._path, error)
 
     def start_again(self) -> None:
+        """Drop every entry, as a reset does. What follows counts as the session's start."""
         self.delete()
         with suppress(OSError), open(self._open(), "wb") as file:
             file.write(_header(from_start=True))
@@ -105,11 +108,13 @@ class Transcript:
                 yield entry
 
     def copy_to(self, other: "Transcript") -> None:
+        """Give a fork the entries so far. This raises nothing."""
         with suppress(OSError):  # The other's first entry will say that its start is missing.
             os.close(other._open())
             shutil.copyfile(self._path, other._path)
 
     def delete(self) -> None:
+        """Remove the file, if there is one. This raises nothing."""
         with suppress(OSError):
             os.unlink(self._path)
 

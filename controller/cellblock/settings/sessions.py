@@ -10,6 +10,8 @@ MAX_TIMEOUT = 600
 
 
 class SessionSettings(Group):
+    """Every time is in seconds. The limit on sessions is for each controller."""
+
     kernel_mode: Literal["session", "per-call"] = "session"
     tool_mode: Literal["both", "ipy-only", "bash-only"] = "both"
     timeout: PositiveFloat = 30

@@ -56,6 +56,7 @@ class Channel:
         self._descriptors: list[int] = []
 
     def send(self, parts: Sequence[bytes]) -> None:
+        """Send one packet, and block until all of it has gone."""
         self.socket.sendall(pack(parts))
 
     def tell(self, **fields: Any) -> None:
@@ -80,6 +81,7 @@ class Channel:
         return packet
 
     def receive(self) -> list[bytes]:
+        """Block until a whole packet has come, and return its parts."""
         waiter = select.poll()
         waiter.register(self.socket, select.POLLIN)
         while (packet := self.poll()) is None:
@@ -87,6 +89,7 @@ class Channel:
         return packet
 
     def take_descriptors(self, count: int) -> list[int]:
+        """The oldest `count` of those that have come with packets. The caller closes them."""
         taken, self._descriptors = self._descriptors[:count], self._descriptors[count:]
         return taken
 

@@ -98,6 +98,7 @@ class Plain:
         self._is_mid_line = False
 
     async def take(self, event: Progress) -> None:
+        """Write a chunk of text. A reader that is slow holds the cell up, and not the loop."""
         if isinstance(event, Chunk):
             descriptor = STDERR if event.stream in ("stderr", "error") else STDOUT
             self._is_mid_line = not event.text.endswith("\n")
@@ -105,6 +106,7 @@ class Plain:
             await asyncio.to_thread(streams.write, descriptor, event.text.encode())
 
     def finish(self, lines: list[str]) -> None:
+        """Write the closing notes to stderr, starting on a line of their own."""
         if lines:
             streams.note("\n" * self._is_mid_line + "\n".join(lines))
 

@@ -100,6 +100,7 @@ class Visit:
         self.skipped = {"proxy": "allow_hosts is empty, so there is no proxy."}
 
     async def findings(self, settings: Settings, landlock: int) -> dict[str, list[str]]:
+        """Run every probe. Returns the problems that each one found, by its name."""
         probes: Probes = {name: {} for name in GUARANTEES}
         probes["environment"] = {"passed": settings.pass_env}
         probes["hidden"] = {"paths": self._description.hidden}
@@ -115,6 +116,7 @@ class Visit:
         return found | await self.probe({"processes": neighbour})
 
     async def probe(self, probes: Probes) -> dict[str, list[str]]:
+        """Run these probes in the sandbox. Returns the problems that each found, by its name."""
         async with self._call("probe", probes) as events:
             [result] = [event async for event in events if isinstance(event, Result)]
         lines = [json.loads(line) for line in result.raise_for_status().stdout.splitlines()]

@@ -49,6 +49,7 @@ class Trial:
         self._folder = f"cellblock-doctor-{secrets.token_hex(4)}"
 
     async def checks(self) -> list[Check]:
+        """One for each guarantee. What the trial wrote is removed, however it went."""
         if "." in self._sandbox.direct:
             detail = "direct mounts the whole workspace, so nothing is protected, held or saved."
             return [Check(name=name, status="skip", detail=detail) for name in GUARANTEES]

@@ -20,6 +20,8 @@ CLOSED = "This sandbox has been closed, or belongs to another process. Open a ne
 
 
 class Bridge:
+    """The loop and its thread, which start at once. Any other thread may wait on them."""
+
     def __init__(self) -> None:
         self._pid: int | None = os.getpid()
         self._closing = threading.RLock()
@@ -60,6 +62,7 @@ class Bridge:
                 wait([done])
 
     def iterate(self, events: AsyncGenerator[T, None]) -> Generator[T, None, None]:
+        """Yield each event as it comes. Leaving the loop early closes `events`."""
         try:
             while (event := self.wait_for(lambda: anext(events, None))) is not None:
                 yield event
@@ -69,6 +72,7 @@ class Bridge:
                 self.wait_for(events.aclose)
 
     def close(self) -> None:
+        """End the loop, and wait for its thread. A second call does nothing."""
         with self._closing:
             if self.is_open:
                 self._pid = None
@@ -82,6 +86,8 @@ class Bridge:
 
 
 class Blocking(Generic[Inner]):
+    """The base of each sync class, which runs the methods of its async twin on a bridge."""
+
     def __init__(self, inner: Inner, bridge: Bridge) -> None:
         self._inner, self._bridge = inner, bridge
 

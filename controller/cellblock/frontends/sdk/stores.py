@@ -46,6 +46,8 @@ BLOCK = 1 << 20
 
 
 class AsyncArtifacts:
+    """The stored outputs and files of this workspace. An unknown id raises `NotFound`."""
+
     def __init__(self, transport: Transport) -> None:
         self._transport = transport
 
@@ -70,16 +72,20 @@ class AsyncArtifacts:
         column: int = 1,
         search: str | None = None,
     ) -> ArtifactPage:
+        """As `read`, with where the page lies in the artifact and where the next one starts."""
         request = ArtifactRead.of(id=id, offset=offset, limit=limit, column=column, search=search)
         return await self._transport.perform(ops.READ_ARTIFACT, request)
 
     async def download(self, id: str, path: AnyPath) -> Path:
+        """Save the whole artifact to `path` on this machine, and return that path."""
         return await _save(self._transport.download(ArtifactRef.of(id=id)), Path(path))
 
     async def delete(self, id: str) -> None:
+        """Remove the artifact from the store for good."""
         await self._transport.perform(ops.DELETE_ARTIFACT, ArtifactRef.of(id=id))
 
     async def list(self) -> list[Artifact]:
+        """The id, name, type and size of each artifact that is still stored."""
         return (await self._transport.perform(ops.LIST_ARTIFACTS, Nothing())).artifacts
 
 

@@ -23,6 +23,7 @@ class CommandServer:
         self._survived: dict[int, int] = {}  # The exit code of each that left processes, by tag.
 
     def serve(self) -> None:
+        """Carry out the gateway's requests, and tell it of each exit, until it has gone."""
         linux.prctl(linux.PR_SET_CHILD_SUBREAPER, 1)
         wake_up, alarm = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
         signal.signal(signal.SIGCHLD, lambda *_: None)

@@ -10,7 +10,7 @@ import secrets
 import socket
 import time
 from dataclasses import asdict
-from typing import Any
+from typing import Any, override
 
 import uvloop
 from jupyter_client.kernelspec import KernelSpecManager
@@ -43,9 +43,11 @@ class TokenDigest(GatewayIdentityProvider):
     digest = os.environ.get("CELLBLOCK_CONTROLLER_DIGEST", "")
 
     @property
+    @override
     def auth_enabled(self) -> bool:
         return True
 
+    @override
     def get_user(self, handler: web.RequestHandler) -> User | None:
         token = handler.request.headers.get("Authorization", "").removeprefix("token ")
         if not token:
@@ -58,6 +60,7 @@ class TokenDigest(GatewayIdentityProvider):
 class KernelSpecs(KernelSpecManager):
     """The one kernel's metadata tells a controller what this gateway can do."""
 
+    @override
     def get_all_specs(self) -> dict[str, Any]:
         about = protocol.About(
             instance=INSTANCE,
@@ -70,12 +73,16 @@ class KernelSpecs(KernelSpecManager):
 
 
 class Gateway(KernelGatewayApp):
+    """Kernel Gateway's application, with our routes added and a Unix socket for its port."""
+
     kernel_manager: Kernels
 
+    @override
     def init_webapp(self) -> None:
         super().init_webapp()
         self.web_app.add_handlers(".*", [*handlers.ROUTES, *execs.ROUTES, *job_handlers.ROUTES])
 
+    @override
     def init_http_server(self) -> None:
         # An engine in a VM cannot share a socket with the host, and is given another place for it.
         path = os.environ.get("CELLBLOCK_SOCKET", SOCKET)

@@ -22,6 +22,8 @@ DISCARD_PAUSE_SECONDS = 0.01
 
 
 class CommandServerClient:
+    """Asks the command server for processes, and passes each exit on to its `Process`."""
+
     def __init__(self, link: Link, fork_server: ForkServerClient) -> None:
         self.link, self.fork_server = link, fork_server
         self._processes: dict[int, Process] = {}  # By tag, until nothing of one is left.
@@ -94,6 +96,7 @@ class Process:
             return not rest
 
     async def close_stdin(self) -> None:
+        """Give the command the end of its input, once earlier writes have gone."""
         async with self._writing:
             if self._stdin is not None:
                 os.close(self._stdin)
@@ -123,12 +126,14 @@ class Process:
             self._server.link.send(encode(Kill(self.tag)))
 
     async def wait(self) -> Ending:
+        """Until it has ended. If it was stopped, what it left in the background is killed too."""
         code = await asyncio.shield(self._exited)
         if self._cause is not Cause.EXIT:
             await self.kill_survivors()
         return Ending(self._cause, code, volume.mark())
 
     async def kill_survivors(self) -> None:
+        """Kill whatever the command has left running."""
         if "processes" in self._users:
             await self._server.fork_server.ask(End(self.tag))
 
@@ -138,9 +143,11 @@ class Process:
         self._discarding = [asyncio.create_task(self._discard(pipe)) for pipe in self._outputs]
 
     def release(self) -> None:
+        """The caller has no more use for it. What it left running goes on."""
         self._done_with("caller")
 
     def take_exit(self, news: Exit) -> None:
+        """Hear from the command server that the first process, or the last, has ended."""
         if not self._exited.done():
             self._exited.set_result(news.code)
         if not news.has_survivors:

@@ -3,7 +3,7 @@
 import asyncio
 import struct
 from contextlib import suppress
-from typing import Any
+from typing import Any, override
 
 import orjson
 from jupyter_server.services.kernels.connection.base import (
@@ -18,20 +18,27 @@ from cellblock_gateway.server.relay import Message, publication
 
 
 class Connection(BaseKernelWebsocketConnection):
+    """Passes on shell requests and interrupts. Whatever else a client sends is dropped."""
+
     @property
     def kernel(self) -> KernelHandle:
+        """The one that this connection was opened to, which Jupyter calls its parent."""
         assert isinstance(self.parent, KernelHandle)
         return self.parent
 
+    @override
     async def connect(self) -> None:
         self.kernel.admit(self)
 
+    @override
     def disconnect(self) -> None:  # type: ignore[override]
         self.kernel.release(self)
 
     def hang_up(self) -> None:
+        """Close the WebSocket, as when the kernel's process has been replaced."""
         self.websocket_handler.close()
 
+    @override
     def handle_incoming_message(self, incoming_msg: Any) -> None:
         channel, parts = deserialize_msg_from_ws_v1(incoming_msg)
         if channel == "shell":

@@ -2,7 +2,7 @@
 
 import asyncio
 from contextlib import suppress
-from typing import Any
+from typing import Any, override
 
 import orjson
 from tornado import web
@@ -23,9 +23,11 @@ class ExecHandler(Handler, WebSocketHandler):
     _process: Process | None = None
 
     @web.authenticated
+    @override
     async def get(self) -> None:  # type: ignore[override]
         await super().get()
 
+    @override
     async def on_message(self, message: str | bytes) -> None:
         if not self._process:
             fields = orjson.loads(message)
@@ -40,6 +42,7 @@ class ExecHandler(Handler, WebSocketHandler):
         else:
             await self._process.close_stdin()
 
+    @override
     def on_close(self) -> None:
         if self._process:
             self._process.stop(Cause.KILLED)
@@ -69,8 +72,11 @@ class ExecHandler(Handler, WebSocketHandler):
 
 
 class KillHandler(Handler):
+    """Stops an `exec` by another route than its WebSocket, which its input may have blocked."""
+
     @web.authenticated
     async def delete(self, exec_id: str) -> None:
+        """Kill the command. Answers 404 if it is not running."""
         if exec_id not in _RUNNING:
             raise web.HTTPError(404)
         _RUNNING[exec_id].stop(Cause.KILLED)

@@ -41,6 +41,8 @@ class Fork:
 
 
 class ForkServerClient:
+    """Sends the fork server requests, and matches its answers to them by number."""
+
     def __init__(self, sock: socket.socket) -> None:
         self.link = Link(sock)
         self.last_request = 0.0  # When any kernel was last asked to do something.

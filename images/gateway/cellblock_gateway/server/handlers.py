@@ -15,8 +15,11 @@ from cellblock_gateway.server.kernels import Kernels
 
 
 class Handler(APIHandler):
+    """The base of our routes, which are behind the same token as Jupyter's."""
+
     @property
     def kernels(self) -> Kernels:
+        """Jupyter's `kernel_manager`, with its type narrowed to ours."""
         assert isinstance(self.kernel_manager, Kernels)
         return self.kernel_manager
 
@@ -26,6 +29,7 @@ class ActionHandler(Handler):
 
     @web.authenticated
     async def post(self, kernel_id: str, action: str) -> None:
+        """Carry out `action`. The body's `name`, if it has one, is a checkpoint's."""
         kernel = self.kernels.find(kernel_id)
         name: Any = (self.get_json_body() or {}).get("name")  # None is the rescue copy.
         try:
@@ -54,8 +58,11 @@ class ActionHandler(Handler):
 
 
 class OutboxHandler(Handler):
+    """The files in a session's $ARTIFACTS."""
+
     @web.authenticated
     async def post(self, scratch_id: str) -> None:
+        """Answer an `OutboxRequest`, no faster than the client reads."""
         request = OutboxRequest(**self.get_json_body() or {})
         folder = outbox.path_of(scratch_id, request.outbox)
         async with aclosing(outbox.read(self.kernels.commands.link, folder, request)) as blocks:
@@ -65,8 +72,11 @@ class OutboxHandler(Handler):
 
 
 class RefusalsHandler(Handler):
+    """The connections that the proxy has refused."""
+
     @web.authenticated
     async def post(self) -> None:
+        """Answer with `Refusals`. Each is given out only once."""
         await self.finish(asdict(Refusals(await egress.take_refused_hosts())))
 
 
@@ -75,6 +85,7 @@ class VolumeHandler(Handler):
 
     @web.authenticated
     def get(self) -> None:
+        """Answer 101, and hand the socket over."""
         stream = self.detach()
         try:
             stream.socket.send(b"HTTP/1.1 101 Switching Protocols\r\n\r\n")

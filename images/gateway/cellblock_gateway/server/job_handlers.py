@@ -22,8 +22,11 @@ _TASKS: dict[str, asyncio.Task[None] | None] = {}  # Of those that are starting 
 
 
 class JobsHandler(Handler):
+    """Where a job is started."""
+
     @web.authenticated
     async def post(self) -> None:
+        """Start a command or some cells, under the id that the controller has chosen."""
         fields = self.get_json_body() or {}
         fields["command"] = fields["command"] and Command(**fields["command"])
         fields["cells"] = [JobCell(**cell) for cell in fields["cells"]]
@@ -61,6 +64,8 @@ class JobsHandler(Handler):
 
 
 class JobHandler(Handler):
+    """One job: how it stands, and the end of what is kept of it."""
+
     @web.authenticated
     async def get(self, job_id: str) -> None:
         """With `wait`, it answers once the job has ended, or its log is larger than `past`."""
@@ -71,6 +76,7 @@ class JobHandler(Handler):
 
     @web.authenticated
     async def delete(self, job_id: str) -> None:
+        """Forget a job that has ended, with its log. One that is running is left alone."""
         if _model(job_id).ending:
             job_log.remove(job_id)
             if job := _JOBS.pop(job_id, None):
@@ -79,8 +85,11 @@ class JobHandler(Handler):
 
 
 class LogHandler(Handler):
+    """A job's output, as it was written."""
+
     @web.authenticated
     async def get(self, job_id: str) -> None:
+        """Send the bytes from `start` to `end`."""
         start, end = (int(self.get_argument(name)) for name in ("start", "end"))
         with open(job_log.path_of(job_id), "rb") as log:
             for offset in range(start, end, BLOCK):
@@ -89,8 +98,11 @@ class LogHandler(Handler):
 
 
 class KillHandler(Handler):
+    """Stops a job."""
+
     @web.authenticated
     async def post(self, job_id: str) -> None:
+        """Answers once it has ended. One that had already ended is left alone."""
         if job := _JOBS.get(job_id):
             job.stop(Cause.KILLED)
             await job.log.wait(KILL_SECONDS, None)
@@ -98,6 +110,8 @@ class KillHandler(Handler):
 
 
 class InputHandler(Handler):
+    """The standard input of a job that is a command."""
+
     @web.authenticated
     async def post(self, job_id: str) -> None:
         """The body goes to the job's standard input, which `close` then closes."""

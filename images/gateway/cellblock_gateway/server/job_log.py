@@ -40,6 +40,7 @@ class JobLog:
         return Cause.OVERFLOW if len(data) > room else None
 
     def end(self, ending: Ending) -> None:
+        """Save how the job ended, give up the lock, and wake whoever waits."""
         self.model.ending = ending
         with suppress(OSError):  # It is still known for as long as this gateway runs.
             _model_path(self._id).write_bytes(orjson.dumps(self.model))

@@ -2,6 +2,7 @@
 
 import asyncio
 from abc import ABC, abstractmethod
+from typing import override
 
 import orjson
 from jupyter_server.services.kernels.connection.base import serialize_msg_to_ws_v1
@@ -17,10 +18,13 @@ GRACE_SECONDS = 2
 
 
 class Job(ABC):
+    """Work that writes to a log until it ends, and then notes there how it ended."""
+
     def __init__(self, log: JobLog) -> None:
         self.log = log
 
     async def run(self, seconds: float) -> None:
+        """Do the work to its end, stopping it after `seconds`."""
         deadline = asyncio.get_running_loop().call_later(seconds, self.stop, Cause.TIMEOUT)
         try:
             self.log.end(await self._work())
@@ -32,7 +36,8 @@ class Job(ABC):
         """Returns once the job's code has stopped, and all of its output is in the log."""
 
     @abstractmethod
-    def stop(self, cause: Cause) -> None: ...
+    def stop(self, cause: Cause) -> None:
+        """Begin to stop it, and do not wait. The first cause stands."""
 
     def release(self) -> None:  # noqa: B027
         """A controller has taken all that the job left."""
@@ -56,9 +61,11 @@ class CommandJob(Job):
         await self.process.close_pipes()
         return Ending(failure or ending.cause, ending.exit_code)
 
+    @override
     def stop(self, cause: Cause) -> None:
         self.process.stop(cause)
 
+    @override
     def release(self) -> None:
         self.process.release()
 
@@ -97,12 +104,14 @@ class CellsJob(Job):
             return Ending(self._cause, INTERRUPTED_EXIT_CODE)
         return Ending(Cause.EXIT, int(self._has_failed))
 
+    @override
     def stop(self, cause: Cause) -> None:
         if not self._cause and not self.log.model.ending:
             self._cause = cause
             self._stopping = asyncio.create_task(self._interrupt_then_kill())
 
     async def write(self, messages: list[Message]) -> None:
+        """Append each message to the log, behind its length. A full log stops the job."""
         for channel, parts in messages:
             frame = serialize_msg_to_ws_v1(parts, channel)
             head = len(frame).to_bytes(FRAME_HEAD_BYTES, "little")

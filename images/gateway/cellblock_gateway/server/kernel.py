@@ -25,8 +25,13 @@ NOTHING_TO_REPORT = CellReport()
 
 
 class Client(Protocol):
-    def write(self, messages: list[Message]) -> Awaitable[None]: ...
-    def hang_up(self) -> None: ...
+    """Whoever hears a kernel: a `Connection`, or a job of cells."""
+
+    def write(self, messages: list[Message]) -> Awaitable[None]:
+        """Send messages in order. It is slow to return if the client is slow to read."""
+
+    def hang_up(self) -> None:
+        """Close the connection from this end."""
 
 
 class KernelHandle(Configurable):
@@ -54,18 +59,22 @@ class KernelHandle(Configurable):
 
     @property
     def is_busy(self) -> bool:
+        """Whether the process is alive, and has a request that it has not finished."""
         return self.process.is_alive and bool(self.process.relay.unanswered)
 
     @property
     def is_overdue(self) -> bool:
+        """Whether a cell has outrun its `kill_after`, as when its controller has gone."""
         return self.is_busy and self._kill_at is not None and time.monotonic() > self._kill_at
 
     @property
     def is_abandoned(self) -> bool:
+        """Whether it has had no client for longer than its lease, busy or not."""
         lease = 0 if self._is_given_up else self._options.lease or FIRST_LEASE_SECONDS
         return not self._clients and time.time() > self._last_seen + lease
 
     def model(self) -> KernelModel:
+        """How it stands now, for the REST API."""
         state = "busy" if self.is_busy else "idle"
         return KernelModel(
             id=self.kernel_id,
@@ -80,6 +89,7 @@ class KernelHandle(Configurable):
         )
 
     async def launch(self, template: Link, request: ForkKernel) -> ForkedProcess:
+        """Fork a process from `template` for this id. It does not yet replace `process`."""
         process = ForkedProcess(self._server, self._deliver, self._on_cell_end)
         await process.start(template, request)
         return process
@@ -89,14 +99,17 @@ class KernelHandle(Configurable):
         self._is_given_up = True
 
     def admit(self, client: Client) -> None:
+        """Count a new client in. It does not take the output from one that is already there."""
         self._clients.insert(0, client)
 
     def release(self, client: Client) -> None:
+        """Count a client out. The lease runs from when the last one goes."""
         if client in self._clients:
             self._clients.remove(client)
             self._last_seen = time.time()
 
     def submit(self, client: Client, request: list[bytes]) -> None:
+        """Pass a shell request on, and take in its options. Its client now gets the output."""
         self.release(client)
         self._clients.append(client)
         if self.process.is_silent:
@@ -113,10 +126,12 @@ class KernelHandle(Configurable):
         self.process.submit(request)
 
     async def interrupt(self) -> None:
+        """Send SIGINT, but only to a kernel that is busy, so that none waits for the next cell."""
         if self.is_busy:
             await self.process.send_signal(signal.SIGINT)
 
     async def checkpoint(self, name: str, *, is_for_new_session: bool = False) -> None:
+        """Keep a dormant fork of the process under `name`. Raises `ForkRefused`."""
         async with self.changing:
             request = ForkCopy(is_for_new_session=is_for_new_session)
             copy = await self._server.fork(self.process.fork.link, request)
@@ -144,6 +159,7 @@ class KernelHandle(Configurable):
             self._rescue.drop()
 
     async def end(self) -> None:
+        """Hang up, and kill the process, the checkpoints and the rescue copy."""
         async with self.changing:
             self._hang_up()
             self._options.rescue = False

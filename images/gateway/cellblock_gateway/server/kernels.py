@@ -5,7 +5,7 @@ import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import asdict
-from typing import Any
+from typing import Any, override
 
 from jupyter_server.services.kernels.kernelmanager import MappingKernelManager
 from tornado.web import HTTPError
@@ -45,6 +45,7 @@ class Kernels(MappingKernelManager):
             self._commands_running -= 1
             self.last_ended = max(self.last_ended, time.monotonic())
 
+    @override
     async def start_kernel(self, kernel_name: str, **_: Any) -> str:  # type: ignore[override]
         try:
             request = ForkKernel(uuid.uuid4().hex[:16], in_a_hurry=kernel_name == "python3-now")
@@ -53,6 +54,7 @@ class Kernels(MappingKernelManager):
             raise HTTPError(500, f"No kernel could be forked: {error}") from None
 
     async def fork_kernel(self, origin: KernelHandle) -> KernelHandle:
+        """A new kernel with the variables and the folders of `origin`. Raises `ForkRefused`."""
         name = ""  # No client can give a checkpoint this name.
         await origin.checkpoint(name, is_for_new_session=True)
         try:
@@ -62,6 +64,7 @@ class Kernels(MappingKernelManager):
         finally:
             origin.checkpoints.drop(name)
 
+    @override
     async def shutdown_kernel(self, kernel_id: str, **_: Any) -> None:  # type: ignore[override]
         kernel = self.find(kernel_id)
         del self._kernels[kernel_id]
@@ -70,21 +73,26 @@ class Kernels(MappingKernelManager):
         if all(other.scratch_id != kernel.scratch_id for other in self._kernels.values()):
             self.server.ask(RemoveFolders(kernel.scratch_id))
 
+    @override
     async def interrupt_kernel(self, kernel_id: str) -> None:  # type: ignore[override]
         await self.find(kernel_id).interrupt()
 
+    @override
     async def restart_kernel(self, kernel_id: str, **_: Any) -> None:  # type: ignore[override]
         await self.find(kernel_id).restart()
 
+    @override
     def kernel_model(self, kernel_id: str) -> dict[str, Any]:
         return asdict(self.find(kernel_id).model())
 
     def find(self, kernel_id: str) -> KernelHandle:
+        """Raises an `HTTPError` of 404 if there is no such kernel."""
         self._check_kernel_id(kernel_id)
         kernel: KernelHandle = self._kernels[kernel_id]
         return kernel
 
     async def enforce_leases(self) -> None:
+        """End each kernel that is abandoned, and kill the process of each that is overdue."""
         for kernel in list(self._kernels.values()):
             if kernel.is_abandoned and kernel.kernel_id in self:
                 await self.shutdown_kernel(kernel.kernel_id)

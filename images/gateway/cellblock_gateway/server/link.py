@@ -15,6 +15,8 @@ def settle(future: asyncio.Future[None]) -> None:
 
 
 class Link(Channel):
+    """What cannot be sent at once is queued, and goes when the event loop finds room for it."""
+
     descriptor_room = 0
 
     def __init__(self, sock: socket.socket) -> None:
@@ -30,6 +32,7 @@ class Link(Channel):
         self._write()
 
     async def arrival(self) -> list[bytes]:
+        """Wait for the next packet. Raises `EOFError`. Only one task may wait at a time."""
         while (packet := self.poll()) is None:
             readable = self._loop.create_future()
             self._loop.add_reader(self.socket.fileno(), settle, readable)
@@ -40,6 +43,7 @@ class Link(Channel):
         return packet
 
     def close(self) -> None:
+        """Close the socket, and drop what is still queued, with its descriptors."""
         self._wait_for_room(False)
         self.socket.close()
         self._write()

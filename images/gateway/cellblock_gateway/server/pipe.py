@@ -13,6 +13,8 @@ _scratch = memoryview(bytearray(1 << 20))
 
 
 class Pipe:
+    """Once `at_marker` is true, no more text is taken until the relay clears it."""
+
     def __init__(self, name: str, marker: bytes) -> None:
         self.name = name
         self.descriptor, self.write_end = os.pipe()

@@ -30,13 +30,16 @@ class ForkedProcess:
 
     @property
     def is_alive(self) -> bool:
+        """True until the fork server has told of its end."""
         return not self.fork.ended.done()
 
     @property
     def cause(self) -> str | None:
+        """Why it ended, in the fork server's words, or None while it lives."""
         return None if self.is_alive else self.fork.ended.result()
 
     def death_message(self) -> Message:
+        """The `status` that tells a client of its death, with the cause in its metadata."""
         return publication("status", {"execution_state": "dead"}, metadata={"cause": self.cause})
 
     async def start(self, template: Link, request: ForkKernel) -> None:
@@ -51,10 +54,12 @@ class ForkedProcess:
         self._relaying = asyncio.create_task(self._relay())
 
     def submit(self, request: list[bytes]) -> None:
+        """Queue a request for the kernel, and have the relay expect its answer."""
         self.relay.expect(request)
         self.fork.link.send(request)
 
     async def send_signal(self, number: int) -> None:
+        """Have the fork server send it: this process is another user's, and may not."""
         await self._server.ask(Signal(self.fork.pid, self.fork.tag, number))
 
     async def kill(self) -> None:
@@ -64,6 +69,7 @@ class ForkedProcess:
             await asyncio.wait([self.fork.ended], timeout=KILL_SECONDS)
 
     async def close(self) -> None:
+        """Stop relaying, and close the pipes and the socket. This kills nothing."""
         self._relaying.cancel()
         with suppress(asyncio.CancelledError):
             await self._relaying

@@ -35,6 +35,8 @@ def publication(kind: str, content: Any, parent: bytes = b"{}", metadata: Any = 
 
 
 class Relay:
+    """One for each kernel process. It owns the pipes, and the marker that the kernel is given."""
+
     def __init__(self) -> None:
         self.marker = b"\xff" + secrets.token_bytes(15)
         self.pipes = (Pipe("stdout", self.marker), Pipe("stderr", self.marker))
@@ -43,6 +45,7 @@ class Relay:
         self._woken = self._loop.create_future()
 
     def expect(self, request: list[bytes]) -> None:
+        """Note a request that is being sent. Output is read until all have been answered."""
         self.unanswered.append(request)
         settle(self._woken)
 
@@ -94,6 +97,7 @@ class Relay:
         return self._opening() + messages + self._printed(Pipe.finish)
 
     def close(self) -> None:
+        """Close the pipes' reading ends, once `run` has ended."""
         for pipe in self.pipes:
             os.close(pipe.descriptor)
 

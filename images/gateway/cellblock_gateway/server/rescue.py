@@ -35,6 +35,7 @@ class Rescue:
 
     @property
     def is_due(self) -> bool:
+        """Whether a copy is planned or being taken. A retry after a refusal is not planned."""
         return self._is_planned or not (self._forking is None or self._forking.done())
 
     def plan(self, kernel: Fork, position: Position) -> None:
@@ -54,6 +55,7 @@ class Rescue:
         self._is_planned = False
 
     def note_request(self) -> None:
+        """The kernel is about to be busy, so a copy that has not begun is put off."""
         self.postpone()
         if not self._has_stopped:
             self.obstacle = ""
@@ -64,6 +66,7 @@ class Rescue:
         self._pair(kernel)
 
     def take_stoppage(self) -> RescueStopped | None:
+        """Why rescue has stopped, if that has yet to be told. Otherwise None."""
         if not self._is_untold:
             return None
         self._is_untold = False
@@ -81,6 +84,7 @@ class Rescue:
         return self._copy
 
     def drop(self) -> None:
+        """End the copy and any plan for one, since the variables have been replaced."""
         self.postpone()
         self._era += 1
         self._replace_copy(None)
