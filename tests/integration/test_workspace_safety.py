@@ -5,6 +5,7 @@ import os
 import stat
 import subprocess
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -294,3 +295,12 @@ def test_with_git_lifted_stash_checkout_and_commit_work(open_box, place):
     [python] = [tool for tool in box.tools.definitions() if tool["name"] == "python"]
     assert "its history holds .env" in python["description"]
     git(root, "fsck", "--strict")
+
+
+@pytest.mark.slow
+def test_a_secret_is_hidden_from_both_controllers_that_raced_to_start(open_box, place):
+    boxes = [open_box(preload=[]) for _ in range(2)]
+    with ThreadPoolExecutor() as threads:
+        assert all(threads.map(lambda box: box.run("1").ok, boxes))
+    make(place["workspace"], ".env", "api/.env", text="hunter2")
+    assert [box.bash("cat .env api/.env").text.strip() for box in boxes] == ["", ""]

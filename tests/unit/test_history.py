@@ -1,5 +1,6 @@
 """The history, diff, undo and held changes. Here a test plays the sandbox's part, on the host."""
 
+import asyncio
 import io
 import os
 import random
@@ -272,6 +273,61 @@ def test_old_entries_expire(box, monkeypatch):
     later = time.time() + 31 * 86400
     monkeypatch.setattr(time, "time", lambda: later)
     assert box.files.history() == []
+
+
+def test_the_history_of_a_workspace_that_nobody_opens_expires_too(
+    box, place, tmp_path, monkeypatch
+):
+    for name, days in {"brief": 1, "long": 365}.items():
+        (tmp_path / name).mkdir()
+        (tmp_path / name / "a").write_bytes(LARGE)
+        with Sandbox(tmp_path / name, home=place["home"], history_days=days) as other:
+            other.files.put("a", "new")
+    assert len(list(place["home"].rglob("changes-*"))) == 2
+    later = time.time() + 40 * 86400
+    monkeypatch.setattr(time, "time", lambda: later)
+    box.files.put("a", "1")
+    assert len(list(place["home"].rglob("changes-*"))) == 1
+
+
+def test_a_history_that_was_deleted_and_made_again_is_the_one_that_is_used(box, workspace, root):
+    write(workspace, "a", b"one")
+    shutil.rmtree(workspace.history.database.folder)
+    assert box.files.history() == []
+    write(workspace, "a", b"two")
+    box.files.undo()
+    assert (root / "a").read_text() == "one"
+
+
+def test_a_path_picks_the_newest_entry_that_changed_it(box, root):
+    for name, text in [("a", "one"), ("a", "two"), ("b", "later")]:
+        box.files.put(name, text)
+    assert "+two" in box.files.diff("a")
+    box.files.undo("a")
+    assert ((root / "a").read_text(), (root / "b").read_text()) == ("one", "later")
+
+
+def test_an_upload_is_synced_before_it_is_renamed_and_never_on_the_event_loop(box, monkeypatch):
+    seen = []
+
+    def spy_on(owner, name):
+        real = getattr(owner, name)
+
+        def spy(*arguments, **options):
+            with pytest.raises(RuntimeError, match="no running event loop"):
+                asyncio.get_running_loop()
+            seen.append(name)
+            return real(*arguments, **options)
+
+        monkeypatch.setattr(owner, name, spy)
+
+    for name in ("scandir", "fsync", "rename"):
+        spy_on(os, name)
+    box.files.put("a.txt", "x")
+    assert seen[0] == "scandir" and seen.index("fsync") < seen.index("rename")
+    seen.clear()
+    box.notebooks.create("a.ipynb")
+    assert seen.index("fsync") < seen.index("rename")
 
 
 def test_memory_does_not_grow_with_a_files_size(box, workspace, root):

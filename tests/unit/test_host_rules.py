@@ -129,6 +129,19 @@ def test_git_is_shown_when_no_secret_is_in_it_or_once_it_is_purged(root):
     assert rules.learn(None) and of(rules, ".git/HEAD") is Rule.READ_ONLY
 
 
+def test_git_is_checked_again_when_a_symlink_makes_a_secret_of_a_tracked_file(root):
+    commit(root, "conf/values", text="KEY=1")
+    rules = surveyed(root)
+    (root / ".env").symlink_to("conf/values")
+    assert rules.learn([(".env",)])
+    assert of(rules, ".git/HEAD") is of(surveyed(root), ".git/HEAD") is Rule.HIDDEN
+
+
+def test_a_key_after_a_bundle_of_certificates_is_found(root):
+    make(root, "all.pem", text="-----BEGIN CERTIFICATE-----\n" * 10_000 + PRIVATE_KEY)
+    assert ("all.pem",) in dict(surveyed(root).hidden())
+
+
 def test_a_nested_repository_is_checked_too_and_its_configuration_is_never_run(root):
     commit(root / "lib", "prod.env", text="KEY=1")
     for setting in ("core.fsmonitor", "core.pager", "core.alternateRefsCommand"):

@@ -21,10 +21,9 @@ from cellblock.errors import CellblockError, GatewayError, InvalidRequest, Unaut
 from cellblock.models.artifacts import ArtifactRef
 from cellblock.models.base import Request, Response
 from cellblock.models.calls import Progress
-from cellblock.models.files import MAX_FILE_BYTES, FileInfo, FileRef
+from cellblock.models.files import MAX_FILE_BYTES, FileInfo, FileRef, check_size
 from cellblock.models.operations import Answer, Asked, Operation
 from cellblock.settings import Settings
-from cellblock.workspace.writer import check_size
 
 CONNECT_SECONDS = 10
 CANCEL_SECONDS = 15

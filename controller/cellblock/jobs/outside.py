@@ -13,10 +13,16 @@ from cellblock.gateway import protocol
 from cellblock.gateway.commands import Exec
 from cellblock.gateway.protocol import Command
 from cellblock.jobs.commands import Commands
-from cellblock.models.files import MAX_FILE_BYTES, MAX_LISTED, FileInfo, FileKind, FileList
+from cellblock.models.files import (
+    MAX_FILE_BYTES,
+    MAX_LISTED,
+    FileInfo,
+    FileKind,
+    FileList,
+    check_size,
+)
 from cellblock.sanitiser import sanitise
 from cellblock.sync.sync import Sync
-from cellblock.workspace.writer import check_size
 
 SECONDS = 600
 MAX_LISTING_BYTES = 32 << 20

@@ -5,6 +5,7 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
+from cellblock.errors import TooLarge
 from cellblock.models.base import PathText, Request, Response
 
 MAX_FILE_BYTES = 1 << 30
@@ -18,6 +19,11 @@ ChangeKind = Literal["created", "modified", "deleted"]
 EntrySource = Literal["call", "put", "notebook", "apply", "undo"]
 EntryId = Annotated[int, Field(ge=0, le=1 << 53)]
 Paths = Annotated[list[PathText], Field(min_length=1, max_length=MAX_CHANGES)]
+
+
+def check_size(path: str, size: int, limit: int) -> None:
+    if size > limit:
+        raise TooLarge(f"{path} would pass the limit of {limit >> 20} MiB. Nothing was written.")
 
 
 class FileRef(Request):
@@ -85,6 +91,10 @@ class HistoryEntry(Response):
     )
     undone: bool
 
+    def label(self) -> str:
+        """Its source and the start of its summary."""
+        return f"{self.source} `{self.summary[:60]}{'...' if self.summary[60:] else ''}`"
+
     def line(self) -> str:
         """The entry in one line, for people and models."""
         named = [f"{change.kind} {change.path}" for change in self.changes[:3]]
@@ -92,7 +102,7 @@ class HistoryEntry(Response):
             named.append(f"{self.total - len(named)} more")
         named += [f"conflict in {path}" for path in self.conflicts[:3]]
         state = " (undone)" if self.undone else ""
-        began = f"{self.time.astimezone():%F %T}  {self.source} `{self.summary[:60]}`"
+        began = f"{self.time.astimezone():%F %T}  {self.label()}"
         return f"{self.id}  {began}{state}: {', '.join(named)}"
 
 

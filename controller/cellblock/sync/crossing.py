@@ -361,10 +361,11 @@ class Crossing:
             return False
         try:
             # The bytes that are judged are the very ones that are sent.
-            head = os.pread(source, min(entry.size, rules.SNIFF_BYTES), 0)
+            head_size = min(entry.size, rules.sniff_bytes(parts_of(path)))
+            head = os.pread(source, head_size, 0)
             if rules.is_secret(parts_of(path), head):
                 return False
-            if len(head) < min(entry.size, rules.SNIFF_BYTES):
+            if len(head) < head_size:
                 raise Changed
             old, kept = self._in_volume.get(path), self._survey.common_bytes.get(path)
             if old is None or old.size != kept:

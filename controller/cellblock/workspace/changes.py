@@ -3,7 +3,7 @@
 import io
 import os
 import time
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from functools import partial
 from typing import BinaryIO
 
@@ -28,6 +28,7 @@ from cellblock.workspace.unified import unified
 from cellblock.workspace.versions import ABSENT, Version, change_of
 from cellblock.workspace.workspace import Workspace
 
+Chooser = Callable[[Parts], bool]
 Content = Callable[[], BinaryIO | None]
 # A path, what it was and what it became, and how to open each.
 Pair = tuple[Parts, Version, Content, Version, Content]
@@ -50,7 +51,7 @@ class Changes:
         with self._history.lock():
             self._history.expire()
             entries = self._saved.entries(request.limit, request.before)
-            return FileHistory(entries=entries, held=len(self._held.paths()))
+            return FileHistory(entries=entries, held=len(_innermost(self._held.paths())))
 
     def diff(self, request: DiffRequest, max_bytes: int) -> Diff:
         """Unified text of at most `max_bytes`, of entries in the history or of what is held."""
@@ -61,7 +62,9 @@ class Changes:
         with self._history.lock():
             diff = Diff(text="", changes=[], total=0, revision=self._held.revision())
             text, is_full = io.BytesIO(), False
-            pairs = self._held_pairs() if request.held else self._saved_pairs(request.since)
+            pairs = (
+                self._held_pairs() if request.held else self._saved_pairs(request.since, is_chosen)
+            )
             for pair in pairs:
                 path, old, _, new, _ = pair
                 if not is_chosen(path) or old.is_same(new):
@@ -70,8 +73,9 @@ class Changes:
                 if diff.total <= MAX_CHANGES:
                     diff.changes.append(change_of(path, old, new, held=request.held))
                 # Git's own data would drown the rest. An owner who applies must see everything.
-                is_dull = {old.kind, new.kind} <= {"folder", "absent"} or ".git" in path
-                if not is_full and (request.held or not is_dull):
+                is_dull = ".git" in path and not request.held
+                is_plain_folder = {old.kind, new.kind} == {"folder", "absent"}
+                if not (is_full or is_dull or is_plain_folder):
                     is_full = not _write_while_it_fits(text, self._lines(pair), max_bytes)
         diff.text, diff.truncated = text.getvalue().decode(), is_full
         if is_full:
@@ -85,7 +89,7 @@ class Changes:
         self._rules.refresh()
         is_chosen = self._chooser(request.paths)
         with self._history.lock():
-            first, last, what = self._entries_to_undo(request.to)
+            first, last, what = self._entries_to_undo(request.to, is_chosen)
             steps, refused, covered = [], {}, []
             for rows in self._saved.by_path(first, last):
                 path = rows[0].path
@@ -108,12 +112,12 @@ class Changes:
             if refused and not request.skip_changed:
                 raise Conflict(
                     f"Nothing was undone, because of {_with_reasons(refused)}. To undo the rest "
-                    "and leave those as they are, give undo skip_changed."
+                    "and leave those as they are, give undo skip_changed (--skip-changed)."
                 )
             entry = self._history.entry("undo", summary=what)
             done = carry_out(self._root, entry, (s for s in steps if s.path not in refused))
             self._history.mark_undone(covered, first, last, revive=request.to is not None)
-            held = len(self._held.paths())
+            held = len(_innermost(self._held.paths()))
         text = f"Undid {what}: {_counted(done)}."
         if refused:
             text += f" Left as they are: {_with_reasons(refused)}."
@@ -150,7 +154,7 @@ class Changes:
                     "again, and discard those or apply the other paths."
                 )
             announce(paths=[shown(path) for path in paths])
-            entry = self._history.entry("apply", summary=_named(paths))
+            entry = self._history.entry("apply", summary=_named(_innermost(paths)))
             done = carry_out(self._root, entry, steps)
             self._release(paths)
         return _changed(f"Applied {_counted(done)}." if paths else "Nothing is held.", done)
@@ -171,20 +175,20 @@ class Changes:
         parts = self._parts(path)
         with self._history.lock():
             version, source = self._saved.saved_by(entry, parts)
-        is_hidden = self._is_hidden(parts, source.read(self._rules.SNIFF_BYTES))
+        is_hidden = self._is_hidden(parts, source.read(self._rules.sniff_bytes(parts)))
         source.seek(0)
         return source, 0 if is_hidden else version.size
 
-    def _entries_to_undo(self, to: int | None) -> tuple[int, int, str]:
+    def _entries_to_undo(self, to: int | None, is_chosen: Chooser) -> tuple[int, int, str]:
         """The first and the last of them, and what to call them."""
         if to is not None:
             newest = self._history.newest_id()
             self._saved.require_all_after(to, newest)
             return to + 1, newest, f"all after entry {to}"
-        entry = self._saved.newest_to_undo()
+        entry = self._saved.newest(is_chosen, standing=True)
         if entry is None:
-            raise NotFound("There is nothing to undo: the history has no change that still stands.")
-        return entry, entry, f"entry {entry} ({self._saved.entry(entry).summary[:60]})"
+            raise NotFound("There is nothing to undo: no such change in the history still stands.")
+        return entry, entry, f"entry {entry}, {self._saved.entry(entry).label()}"
 
     def _is_back(self, first: Row, now: Version) -> bool:
         return now.is_same(self._saved.old(first))
@@ -215,11 +219,13 @@ class Changes:
         self._held.drop(*paths)
         self._held.announce()
 
-    def _saved_pairs(self, since: int | None) -> Iterator[Pair]:
+    def _saved_pairs(self, since: int | None, is_chosen: Chooser) -> Iterator[Pair]:
         saved, last = self._saved, self._history.newest_id()
         if since is not None:
             saved.require_all_after(since, last)
-        first = since + 1 if since is not None else saved.newest() or last + 1
+            first = since + 1
+        else:
+            first = last = saved.newest(is_chosen) or 0
         for rows in saved.by_path(first, last):
             open_old, open_new = partial(saved.open_old, rows[0]), partial(saved.open_new, rows[-1])
             yield rows[0].path, saved.old(rows[0]), open_old, saved.new(rows[-1]), open_new
@@ -239,10 +245,10 @@ class Changes:
         return unified(shown(path), old, new)
 
     def _is_hidden(self, path: Parts, content: bytes) -> bool:
-        rules = self._rules
-        return rules.of(path) is Rule.HIDDEN or rules.is_secret(path, content[: rules.SNIFF_BYTES])
+        head = content[: self._rules.sniff_bytes(path)]
+        return self._rules.of(path) is Rule.HIDDEN or self._rules.is_secret(path, head)
 
-    def _chooser(self, names: Sequence[str] | None) -> Callable[[Parts], bool]:
+    def _chooser(self, names: Sequence[str] | None) -> Chooser:
         """Whether a path is one of these, or in one. With None, every path is."""
         if names is None:
             return lambda _: True
@@ -287,8 +293,13 @@ def _changed(text: str, steps: Sequence[Step], skipped: Iterable[Parts] = ()) ->
 def _counted(steps: Sequence[Step]) -> str:
     if not steps:
         return "no file differed"
-    count = f"{len(steps)} change{'s' if len(steps) > 1 else ''}"
-    return f"{count}, to {_named([step.path for step in steps])}"
+    paths = _innermost([step.path for step in steps])
+    return f"{len(paths)} change{'s' if len(paths) > 1 else ''}, to {_named(paths)}"
+
+
+def _innermost(paths: Collection[Parts]) -> list[Parts]:
+    """A folder goes without saying when something in it is named."""
+    return sorted(set(paths) - {path[:-1] for path in paths})
 
 
 def _named(paths: Sequence[Parts]) -> str:

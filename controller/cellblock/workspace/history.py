@@ -3,7 +3,7 @@
 import os
 import time
 from collections.abc import Collection, Iterable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
@@ -37,6 +37,7 @@ class History:
     def __init__(self, root: Path, folder: Path, max_bytes: int, days: float) -> None:
         self.root, self.max_bytes, self._days = root, max_bytes, days
         self.database = Database(folder)
+        self._has_swept = False
 
     def entry(
         self, source: EntrySource, *, session: str | None = None, summary: str = ""
@@ -98,6 +99,28 @@ class History:
                 self._forget_through(last)
         if database.one("PRAGMA freelist_count") > 1000:
             database.execute("PRAGMA incremental_vacuum").fetchall()
+
+    def keep_for_a_while(self) -> None:
+        """Note when all that is here will have expired, and empty other workspaces' that have.
+
+        Nobody else would, for a workspace that is never opened again.
+        """
+        until = self.database.folder / "kept-until"
+        until.touch()
+        os.utime(until, (time.time() + self._days * 86400,) * 2)
+        if self._has_swept:
+            return
+        self._has_swept = True
+        for other in until.parents[2].glob(f"*/{until.parent.name}/{until.name}"):
+            with suppress(OSError, StorageError):
+                if other.stat().st_mtime < time.time():
+                    History(self.root, other.parent, self.max_bytes, days=0)._empty(other)
+
+    def _empty(self, until: Path) -> None:
+        with closing(self.database), self.database.lock(wait=False):
+            if until.stat().st_mtime < time.time():
+                self.expire()
+                until.unlink()
 
     def complete(self, row: int, now: Version) -> None:
         """Record what a pending change led to, or drop it if that is what was there before."""
@@ -194,6 +217,8 @@ class Entry:
         # While a long call runs, others may have made room by forgetting its first changes.
         if self.id is None or not self._database.one("SELECT 1 FROM entries WHERE id = ?", self.id):
             summary = " ".join(sanitise(self._summary[: MAX_SUMMARY * 2]).split())[:MAX_SUMMARY]
+            with suppress(OSError):  # On a full disk the change is refused for its own sake.
+                self._history.keep_for_a_while()
             self.id = self._database.execute(
                 "INSERT INTO entries (time, source, session, summary) VALUES (?, ?, ?, ?)",
                 *(time.time(), self._source, self._session, summary),

@@ -65,34 +65,36 @@ class Database:
         self.folder = folder
         self._thread_lock = threading.RLock()
         self._connection: sqlite3.Connection | None = None
+        self._lock_file: BinaryIO | None = None
         self._is_locked = False
         self._dropped: list[Path] = []
 
     @contextmanager
-    def lock(self) -> Iterator[bool]:
+    def lock(self, *, wait: bool = True) -> Iterator[bool]:
         """It may be taken again inside itself, and then gives False."""
         with self._thread_lock:
             if self._is_locked:
                 yield False
                 return
+            file = self._take_lock_file(wait)
             try:
-                with self._open_lock_file() as file:
-                    fcntl.flock(file, fcntl.LOCK_EX)
-                    self._is_locked = True
-                    if self._connection is None:
-                        self._open()
-                    yield True
+                self._is_locked = True
+                if self._connection is None:
+                    self._open()
+                yield True
             except sqlite3.Error as error:
                 raise StorageError(f"Cannot use the history in {self.folder}: {error}.") from error
             finally:
                 self._is_locked = False
+                fcntl.flock(file, fcntl.LOCK_UN)
 
     def close(self) -> None:
         """The next `lock` opens it again. If a thread is using it, it closes once collected."""
         if self._thread_lock.acquire(blocking=False):
-            if self._connection is not None:
-                self._connection.close()
-                self._connection = None
+            for each in (self._connection, self._lock_file):
+                if each is not None:
+                    each.close()
+            self._connection = self._lock_file = None
             self._thread_lock.release()
 
     def exists(self) -> bool:
@@ -152,14 +154,17 @@ class Database:
             return io.BytesIO(version.data)
         return open(self.folder / f"{table}-{row}", "rb")
 
-    def _open_lock_file(self) -> BinaryIO:
-        try:
-            return open(self.folder / "lock", "ab", buffering=0)
-        except FileNotFoundError:
-            self._connection = None  # If there was one, its file has been deleted.
-            for folder in reversed((self.folder, *self.folder.parents[:3])):
-                folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-            return open(self.folder / "lock", "ab", buffering=0)
+    def _take_lock_file(self, wait: bool) -> BinaryIO:
+        while True:
+            if self._lock_file is None:
+                for folder in reversed((self.folder, *self.folder.parents[:3])):
+                    folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+                self._lock_file = open(self.folder / "lock", "ab", buffering=0)  # noqa: SIM115
+                weakref.finalize(self, self._lock_file.close)
+            fcntl.flock(self._lock_file, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
+            if os.fstat(self._lock_file.fileno()).st_nlink:
+                return self._lock_file
+            self.close()  # The folder has been deleted, and what we saved in it would be lost.
 
     def _open(self) -> None:
         path = self.folder / "history.sqlite"

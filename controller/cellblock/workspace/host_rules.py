@@ -27,8 +27,11 @@ from cellblock.workspace.rules import SETTING_OF, Rule, Rules
 
 GIT_LAYOUT = frozenset({"HEAD", "objects", "refs"})
 GIT_BULK = frozenset({"objects", "refs", "logs", "lfs", "rr-cache"})
-# `refresh` walks the tree again once this many times the last walk's length has passed.
+# `refresh` walks a small tree again once this many times the last walk's length has passed, and
+# a tree whose walk a caller would notice only every few minutes.
 REST_PER_WALK = 20
+NOTICED_SECONDS = 0.1
+LONG_REST_SECONDS = 300
 MAX_SNIFFED_FOR_A_LIST = 2000
 MAX_COMPARED_FILES = 1000
 MAX_COMPARED_BYTES = 1 << 20
@@ -59,6 +62,7 @@ class HostRules(Rules):
         self._fingerprint = [secret_content.VERSION, *defaults.HIDE, *hide]
         self._lock = threading.RLock()
         self._links: set[Parts] = set()
+        self._hidden_targets: set[Parts] = set()  # Of symlinks.
         self._hidden_by_name: set[Parts] = set()
         self._repositories: dict[Parts, git.Repository] = {}
         self._unsafe_repositories: dict[Parts, str] = {}
@@ -79,7 +83,7 @@ class HostRules(Rules):
             return is_news
 
     def refresh(self) -> None:
-        """Catch up, for a caller who is told of no changes. It takes a twentieth of their time."""
+        """Catch up, for a caller who is told of no changes. It does nothing if it just has."""
         with self._lock:
             if self._next_walk is None or time.monotonic() >= self._next_walk:
                 self._survey_everything()
@@ -121,7 +125,8 @@ class HostRules(Rules):
         sniffed = 0
         for parts, entry, rule in self._walk(()):
             if rule is Rule.HIDDEN and parts not in unsafe:
-                yield parts, "its name"
+                is_target = parts in self._hidden_targets
+                yield parts, "a hidden symlink leads to it" if is_target else "its name"
             elif rule < Rule.LOCAL and entry.is_file(follow_symlinks=False):
                 sniffed += 1
                 is_likely = entry.name.endswith((".pem", ".key"))
@@ -134,7 +139,9 @@ class HostRules(Rules):
         self._read_config(None, self.root)
         for above in self.root.parents:
             self._read_config(above / ".git/config", above)
-        self._next_walk = time.monotonic() + (time.monotonic() - started) * REST_PER_WALK
+        seconds = time.monotonic() - started
+        rest = seconds * REST_PER_WALK if seconds < NOTICED_SECONDS else LONG_REST_SECONDS
+        self._next_walk = time.monotonic() + rest
 
     def _survey(self, changed: Iterable[Parts]) -> None:
         # Nobody reports changes inside a hidden folder, so these are asked again unprompted.
@@ -163,7 +170,11 @@ class HostRules(Rules):
                     if rule is not Rule.ORDINARY:
                         self._note(path, rule, entry.is_symlink())
         if links_changed:
+            checked_against = len(self._hidden_targets)
             self._follow_links()
+            if len(self._hidden_targets) > checked_against:
+                repositories.update(self._repositories)
+                self._repositories = {}
         for folder in repositories:
             self._check_repository(folder)
         self._exposed = {
@@ -232,7 +243,8 @@ class HostRules(Rules):
     def _holds_secret(self, parts: Parts) -> bool:
         try:
             with locate(self.root, "/".join(parts)) as place, place.open() as file:
-                return not place.links and self.is_secret(parts, file.read(self.SNIFF_BYTES))
+                head = file.read(self.sniff_bytes(parts))
+                return not place.links and self.is_secret(parts, head)
         except (CellblockError, OSError):
             return False
 
@@ -247,6 +259,8 @@ class HostRules(Rules):
             for parts in filter(None, (place.parts, *place.links)):
                 if self.of(parts) < rule:
                     self.protect(parts, rule)
+                    if rule is Rule.HIDDEN:
+                        self._hidden_targets.add(parts)
                     self._note(parts, self.of(parts), is_link=False)
 
     def _check_repository(self, folder: Parts) -> None:
@@ -261,7 +275,8 @@ class HostRules(Rules):
         for name in ("config", "config.worktree"):
             self._read_config(path / name, Path(self._path(worktree)))
         if folder not in self._repositories:
-            memo = hashlib.sha256(ascii([folder, self._fingerprint]).encode()).hexdigest()[:16]
+            terms = [folder, self._fingerprint, sorted(self._hidden_targets)]
+            memo = hashlib.sha256(ascii(terms).encode()).hexdigest()[:16]
             self._repositories[folder] = git.Repository(path, worktree, self, self._memos / memo)
         if self.is_lifted(folder, Rule.HIDDEN):
             return
@@ -300,7 +315,7 @@ class HostRules(Rules):
         return [ending for ending in endings if (self.root / ending).exists()][:1]
 
     def _hidden_files(self) -> Iterator[tuple[str, bytes]]:
-        for parts in self._hidden_by_name - self._repositories.keys():
+        for parts in self._hidden_by_name - self._unsafe_repositories.keys():
             path = "/".join(parts)
             with suppress(CellblockError, OSError), locate(self.root, path) as place:
                 with place.open() as file:

@@ -35,8 +35,6 @@ class Rules:
     with `protect` and `mark`; `HostRules` finds it.
     """
 
-    SNIFF_BYTES = secret_content.SNIFF_BYTES
-
     def __init__(
         self,
         root: Path,
@@ -69,6 +67,11 @@ class Rules:
             return self._folder(parts)[1]
         above, inherited = self._folder(parts[:-1])
         return max(inherited, self._own((*above, fold(parts[-1])), parts[-1], is_folder=False))
+
+    def sniff_bytes(self, parts: Parts) -> int:
+        """How much of a file's start `is_secret` needs."""
+        is_pem = ".pem" in parts[-1].lower()
+        return secret_content.PEM_SNIFF_BYTES if is_pem else secret_content.SNIFF_BYTES
 
     def is_secret(self, parts: Parts, head: bytes) -> bool:
         """Whether a host's file that starts with `head` is hidden for what it holds."""

@@ -1,6 +1,7 @@
 """Reading the history: its entries, and the versions that a path went through."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import closing
 from datetime import UTC, datetime
 from itertools import groupby
 from typing import Any, BinaryIO, NamedTuple
@@ -61,18 +62,18 @@ class SavedChanges:
             undone=total > 0 and not database.one(remains, entry),
         )
 
-    def newest(self) -> int | None:
-        """The id of the latest entry, or None if there is none."""
-        entry: int | None = self._database.one("SELECT max(id) FROM entries")
-        return entry
+    def newest(self, is_chosen: Callable[[Parts], bool], *, standing: bool = False) -> int | None:
+        """The newest entry that changed a chosen path.
 
-    def newest_to_undo(self) -> int | None:
-        """An undo is passed over, so that each undo in a row goes one step further back."""
-        entry: int | None = self._database.one(
-            "SELECT id FROM entries WHERE source != 'undo' AND EXISTS (SELECT 1 FROM changes "
-            "WHERE entry = entries.id AND how != 'conflict' AND NOT undone) ORDER BY id DESC"
+        With `standing`, undos and what they undid are passed over, so that each undo in a row goes
+        one step further back.
+        """
+        query = (
+            "SELECT entry, path FROM changes JOIN entries ON entries.id = entry WHERE how != "
+            "'conflict' AND NOT (? AND (undone OR source = 'undo')) ORDER BY entry DESC"
         )
-        return entry
+        with closing(self._database.execute(query, standing)) as rows:
+            return next((entry for entry, path in rows if is_chosen(decode(path))), None)
 
     def require_all_after(self, entry: int, newest: int) -> None:
         """Raise `NotFound` unless every change after this entry is still here."""

@@ -5,6 +5,7 @@ import re
 # Raise this when more comes to count as a secret, so that what has crossed is judged again.
 VERSION = 1
 SNIFF_BYTES = 64 << 10
+PEM_SNIFF_BYTES = 1 << 20  # The key may follow a whole bundle of certificates.
 
 _ARMOUR = rb"PRIVATE KEY(?: BLOCK)?-----"
 _GAP = rb"(?:\s|\\[rn]){0,99}+"

@@ -5,10 +5,11 @@ import io
 import os
 import stat
 import tempfile
+import threading
+import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from datetime import UTC, datetime
-from functools import cached_property
 from itertools import islice
 from pathlib import Path
 from typing import BinaryIO, cast
@@ -22,6 +23,7 @@ from cellblock.models.files import (
     FileKind,
     FileList,
     FileRef,
+    check_size,
 )
 from cellblock.settings import Settings
 from cellblock.storage import private_folder
@@ -40,9 +42,8 @@ from cellblock.workspace.opener import (
     within,
 )
 from cellblock.workspace.rules import SETTING_OF, Rule
-from cellblock.workspace.secret_content import SNIFF_BYTES
 from cellblock.workspace.versions import ABSENT, KINDS, Version, look
-from cellblock.workspace.writer import LimitedFile, check_size, drafting, finish, replaceable
+from cellblock.workspace.writer import LimitedFile, drafting, finish, replaceable
 
 
 class Workspace:
@@ -63,31 +64,29 @@ class Workspace:
         digest = hashlib.sha256(os.fsencode(self.root)).hexdigest()[:16]
         # What cellblock keeps about this workspace. Nothing makes it until it is needed.
         self.state_folder = settings.home / "workspaces" / digest
+        folder = self.state_folder / "history"
+        self.history = History(self.root, folder, settings.max_history_bytes, settings.history_days)
+        self.held = Held(self.history)
+        self._rules: HostRules | None = None
+        self._making_rules = threading.Lock()
 
-    @cached_property
+    @property
     def rules(self) -> HostRules:
-        settings = self._settings
-        return HostRules(
-            self.root,
-            self.state_folder / "git-checked",
-            hide=settings.hide,
-            read_only=settings.read_only,
-            review=settings.review,
-            direct=settings.direct,
-        )
-
-    @cached_property
-    def history(self) -> History:
-        settings, folder = self._settings, self.state_folder / "history"
-        return History(self.root, folder, settings.max_history_bytes, settings.history_days)
-
-    @cached_property
-    def held(self) -> Held:
-        return Held(self.history)
+        """There must be only one, since it knows only what it has been told to learn."""
+        if self._rules is None:
+            with self._making_rules:
+                self._rules = self._rules or HostRules(
+                    self.root,
+                    self.state_folder / "git-checked",
+                    hide=self._settings.hide,
+                    read_only=self._settings.read_only,
+                    review=self._settings.review,
+                    direct=self._settings.direct,
+                )
+        return self._rules
 
     def close(self) -> None:
-        if "history" in vars(self):
-            self.history.database.close()
+        self.history.database.close()
 
     def folder(self, cwd: str | None) -> str:
         """The folder that `cwd` names, resolved and relative to the root, which is "."."""
@@ -114,7 +113,9 @@ class Workspace:
             return self.held.open(place.parts)
         file = place.open()
         # It may have been replaced since its rule was asked for.
-        if self.rules.is_secret(place.parts, os.pread(file.fileno(), SNIFF_BYTES, 0)):
+        if self.rules.is_secret(
+            place.parts, os.pread(file.fileno(), self.rules.sniff_bytes(place.parts), 0)
+        ):
             file.close()
             return io.BytesIO()
         return file
@@ -277,7 +278,7 @@ class Workspace:
         rule = self.rules.of(parts, stat.S_ISDIR(status.st_mode))
         if rule is not Rule.HIDDEN and stat.S_ISREG(status.st_mode):
             with suppress(OSError), open_file(folder, parts[-1]) as file:
-                if self.rules.is_secret(parts, file.read(SNIFF_BYTES)):
+                if self.rules.is_secret(parts, file.read(self.rules.sniff_bytes(parts))):
                     return Rule.HIDDEN
         return rule
 
@@ -315,7 +316,7 @@ def _held_info(parts: Parts, version: Version) -> FileInfo:
         path=shown(parts),
         kind=cast(FileKind, version.kind),
         size=version.size,
-        modified=datetime.fromtimestamp(version.mtime_ns / 1e9, UTC),
+        modified=datetime.fromtimestamp(version.mtime_ns / 1e9 or time.time(), UTC),
         read_only=False,
         hidden=False,
         held=True,

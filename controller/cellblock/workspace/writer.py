@@ -10,7 +10,8 @@ from typing import TYPE_CHECKING, BinaryIO
 
 from typing_extensions import override
 
-from cellblock.errors import Refused, TooLarge
+from cellblock.errors import Refused
+from cellblock.models.files import check_size
 from cellblock.workspace.opener import Place, explained, open_folder, require_file
 
 if TYPE_CHECKING:
@@ -33,11 +34,6 @@ class LimitedFile(io.BufferedWriter):
         except OSError:
             with explained(self.path):
                 raise
-
-
-def check_size(path: str, size: int, limit: int) -> None:
-    if size > limit:
-        raise TooLarge(f"{path} would pass the limit of {limit >> 20} MiB. Nothing was written.")
 
 
 @contextmanager
