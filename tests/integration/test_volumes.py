@@ -1,6 +1,7 @@
 """What the container mounts: its volumes, `direct` folders and data folders."""
 
 import os
+import subprocess
 
 import pytest
 
@@ -38,6 +39,25 @@ def test_a_direct_folder_is_the_hosts_own_and_a_data_folder_is_read_only(open_bo
     assert (place["workspace"] / "live/db/big.csv").read_text() == "a,b"
     assert (place["workspace"] / "live/beside").exists()
     assert "Read-only" in box.bash("touch /data/in/x").text
+
+
+def test_direct_dot_is_the_literal_mount_and_makes_no_copy(open_box, place):
+    (place["workspace"] / "a").touch()
+    box = open_box(preload=[], direct=["."])
+    assert box.bash("stat -c %i a").stdout == f"{(place['workspace'] / 'a').stat().st_ino}\n"
+    assert kinds_of_volume(place) == ["packages"]
+
+
+def test_what_was_written_between_calls_crosses_before_the_gateway_stops(open_box, place):
+    box = open_box(preload=[])
+    wait = "until [ -e /tmp/go ]; do sleep 0.01; done; echo late > late"
+    box.run(f"import subprocess; child = subprocess.Popen({wait!r}, shell=True)")
+    with engine() as api:
+        [found] = api.containers(filters={"label": f"cellblock.workspace={place['workspace']}"})
+    release = "touch /tmp/go; until [ -s /workspace/late ]; do sleep 0.01; done"
+    subprocess.run(["docker", "exec", "-u", "1000", found["Id"], "sh", "-c", release], check=True)
+    open_box(preload=[]).stop_gateway()
+    assert (place["workspace"] / "late").read_text() == "late\n"
 
 
 def test_volumes_outlast_the_gateway_until_they_are_unused_and_have_nothing_to_lose(

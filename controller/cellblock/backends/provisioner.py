@@ -54,6 +54,7 @@ class Provisioner(ABC):
 
     def __init__(self, settings: Settings, workspace: Workspace, key: str | None = None) -> None:
         self.settings, self.workspace, self._given_key = settings, workspace, key
+        self.is_for_other_settings = key is not None
 
     @cached_property
     def key(self) -> str:

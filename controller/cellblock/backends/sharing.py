@@ -79,6 +79,8 @@ class SharedBackend(Backend):
 
     @override
     async def shutdown(self) -> bool:
+        if self.volume_folder:
+            await self.sync.finish_before_stop(self.health)
         async with locked(self.folder / "gateway.lock"):
             return await self._remove()
 

@@ -177,11 +177,26 @@ class Sync:
         gateway = self._gateway
         if "users" not in self._locks or not gateway or gateway.api.is_silent or not engine.volume:
             return
-        if await gateway.all_kernels():
+        if not await gateway.all_kernels():
+            await self._last_pass(engine)
+
+    async def finish_before_stop(self, find: Callable[[], Awaitable[Gateway | None]]) -> None:
+        """Fetch what code has written. What it writes after that is cut off, as the stop would."""
+        engine, folder = self._engine, self._folder
+        if not engine or not folder or self._active or not (folder / "uncrossed").exists():
             return
+        with suppress(CellblockError, TimeoutError):
+            async with asyncio.timeout(CLOSING_SECONDS):
+                if gateway := await find():
+                    self._gateway = gateway
+                    await self._last_pass(engine)
+        if "users" in self._locks and not self._active:
+            os.close(self._locks.pop("users"))  # So that the next call marks the volume again.
+
+    async def _last_pass(self, engine: Engine) -> None:
         await self._pass(None, SETTLE_WHILE_RUNNING)
         is_in_step = not engine.has_pending and not engine.is_over_limit
-        if self._folder and is_in_step and self._is_alone("users"):
+        if self._folder and is_in_step and not self._active and self._is_alone("users"):
             (self._folder / "uncrossed").unlink(missing_ok=True)
 
     def _is_idle(self) -> bool:

@@ -42,7 +42,7 @@ class DockerProvisioner(Provisioner):
     @cached_property
     @override
     def volume_folder(self) -> Path | None:
-        return volumes.workspace_records(self.settings)
+        return None if self.is_for_other_settings else volumes.workspace_records(self.settings)
 
     @override
     async def start(self, record: GatewayRecord) -> None:
@@ -94,7 +94,7 @@ class DockerProvisioner(Provisioner):
             with engine() as api:
                 was_running = remove_labelled(api, f"cellblock.gateway={self.key}")
                 remove_labelled(api, f"cellblock.proxy={self.key}")
-                own = self.folder, self.volume_folder
+                own = self.folder, volumes.workspace_records(self.settings)
                 volumes.remove_unused(api, self.settings.home, wanted=own)
                 return was_running
 

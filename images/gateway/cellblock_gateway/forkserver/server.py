@@ -29,6 +29,7 @@ from cellblock_gateway.forkserver.janitor import Janitor
 from cellblock_gateway.forkserver.shared_memory import SharedMemory
 from cellblock_gateway.forkserver.watchdog import Watchdog
 from cellblock_gateway.kernel import forksafety
+from cellblock_gateway.lists import split_list
 from cellblock_gateway.system import linux, process_tags
 
 # Preloading would hold up the gateway's start and the first kernel, so it waits this long for them.
@@ -219,7 +220,7 @@ def _describe(code: int) -> str:
 
 def main(link: socket.socket, shared_memory: int) -> None:
     """Serve the gateway. Each child leaves `serve`, and goes on from there as a kernel."""
-    modules = os.environ.get("CELLBLOCK_PRELOAD", "").replace(",", " ").split()
+    modules = split_list(os.environ.get("CELLBLOCK_PRELOAD", ""))
     preload.prepare_environment()
     janitor = Janitor()
 
