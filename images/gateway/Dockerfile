@@ -48,7 +48,7 @@ RUN chmod -R a+rX /opt/cellblock \
     && python3 -m compileall -q matplotlib/font_manager.py matplotlib/_mathtext.py \
     && install -d -m 0700 -o 60999 /run/cellblock /run/cellblock/jobs \
     && install -d -m 0777 /run/cellblock/socket /run/cellblock/egress /packages \
-    && install -d -m 1333 /private && install -d -m 1373 -g 60999 /outbox \
+    && install -d -m 1333 /private && install -d -m 1773 -o 60999 -g 60999 /outbox \
     && groupadd --gid 1000 user \
     && useradd --uid 1000 --gid 1000 --home-dir /home/user --shell /bin/bash user \
     && install -d -m 0777 -o user -g user /workspace /home/user
