@@ -45,7 +45,7 @@ def test_direct_dot_is_the_literal_mount_and_makes_no_copy(open_box, place):
     (place["workspace"] / "a").touch()
     box = open_box(preload=[], direct=["."])
     assert box.bash("stat -c %i a").stdout == f"{(place['workspace'] / 'a').stat().st_ino}\n"
-    assert kinds_of_volume(place) == ["packages"]
+    assert kinds_of_volume(place) == ["jobs", "packages"]
 
 
 def test_what_was_written_between_calls_crosses_before_the_gateway_stops(open_box, place):
@@ -78,7 +78,7 @@ def test_volumes_outlast_the_gateway_until_they_are_unused_and_have_nothing_to_l
             volumes.remove_unused(api, place["home"], wanted=())
         return kinds_of_volume(place)
 
-    assert left_after(60) == ["packages", "workspace"]
+    assert left_after(60) == ["jobs", "packages", "workspace"]
     assert not (copy / "uncrossed").exists()
     (copy / "uncrossed").touch()  # As a controller that was killed in mid-call leaves it.
     assert left_after(UNUSED_SECONDS + 1) == ["workspace"]

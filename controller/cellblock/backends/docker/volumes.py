@@ -1,4 +1,4 @@
-"""The volumes that outlast a gateway: the copy of the workspace, and what code installed.
+"""The volumes that outlast a gateway: the copy of the workspace, packages, and jobs' output.
 
 Each has a folder of records under the home. The volume is named after it, and its time says when
 the volume was last used.
