@@ -7,11 +7,13 @@ from pathlib import Path
 import pytest
 
 import cellblock
+from cellblock.controller.table import HANDLERS
 from cellblock.errors import Conflict, GatewayError
 from cellblock.gateway import protocol
 from cellblock.gateway.api import Api
 from cellblock.gateway.gateway import read_about
 from cellblock.gateway.protocol import Position
+from cellblock.models.operations import OPERATIONS
 from cellblock.sessions import losses
 from cellblock.sessions.record import RecentCall, Record
 
@@ -87,3 +89,7 @@ def test_only_the_session_writes_its_record():
 def test_a_refusal_s_reason_is_plain_bounded_text(body, reason):
     refusal = Api("http://gateway.invalid", None)._rejected(409, body, "/")
     assert (type(refusal), str(refusal)) == (Conflict, reason)
+
+
+def test_every_operation_has_its_function():
+    assert HANDLERS.keys() == {operation.name for operation in OPERATIONS}
