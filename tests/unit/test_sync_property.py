@@ -211,6 +211,7 @@ class Model:
         text = f"{root.name} {next(self.numbers):04};".encode()
         is_file = old in files(tree)
         is_secret = root == self.host and has(old, HIDDEN)
+        linked = hard_links(root)
         holds_secret = root == self.host and any(has(p, HIDDEN) and p.startswith(old) for p in tree)
         with suppress(OSError):
             if kind in ("write", "key"):
@@ -240,6 +241,13 @@ class Model:
                 (root / old / "a" if is_file else root / old).write_bytes(text)
             elif kind == "fifo" and self.random.random() < 0.3:
                 os.mkfifo(root / new)
+        # inotify misses a change made through a hard link that is gone again, or is not watched.
+        now = hard_links(root)
+        for inode, paths in (now | linked).items():
+            names = paths | now.get(inode, set())
+            is_unwatched = any(has(os.path.dirname(path), HIDDEN, LOCAL) for path in names)
+            if is_unwatched or not paths <= now.get(inode, set()):
+                touch_all(root, inode)
         # A protected symlink on the host protects its target too, which is the rules' business.
         for path, (mode, _) in look(root).items() if root == self.host else ():
             if stat.S_ISLNK(mode) and not is_plain(path):
@@ -353,6 +361,21 @@ class Model:
                 is_plain(path) and not is_near_protected
             ):
                 assert shape(before.get(path)) == shape(after.get(path)), f"{side}: {path!a}"
+
+
+def hard_links(root):
+    names = {}
+    for path in files(look(root)):
+        with suppress(OSError):
+            names.setdefault(os.lstat(root / path).st_ino, set()).add(path)
+    return {inode: paths for inode, paths in names.items() if len(paths) > 1}
+
+
+def touch_all(root, inode):
+    for path in files(look(root)):
+        with suppress(OSError):
+            if (status := os.lstat(root / path)).st_ino == inode:
+                os.chmod(root / path, status.st_mode)
 
 
 def is_key(entry):

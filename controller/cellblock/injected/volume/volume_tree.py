@@ -36,7 +36,7 @@ class VolumeTree(Tree):
         self.is_overfull = False  # Then the listing is incomplete, and `usage` is counted apart.
         self.usage = (0, 0)  # Bytes and entries.
         self.being_written: set[str] = set()
-        self._own_mount = _mount_of(self.root) if self.mounts else None
+        self._mounted = [os.stat(path, dir_fd=self.root) for path in self.mounts]
 
     @property
     def may_be_behind(self) -> bool:
@@ -48,7 +48,7 @@ class VolumeTree(Tree):
         """As in any tree, but a folder that is a mount is refused."""
         descriptor = super().open_folder(parent, name)
         # Its path is no proof, since a mount moves when a folder above it is renamed.
-        if self.mounts and _mount_of(descriptor) != self._own_mount:
+        if any(os.path.samestat(os.fstat(descriptor), top) for top in self._mounted):
             os.close(descriptor)
             raise OSError(errno.EXDEV, "It is a direct folder")
         return descriptor
@@ -151,11 +151,6 @@ def _is_open_for_writing(descriptor: int) -> bool:
     except OSError as error:
         return error.errno == errno.EAGAIN
     return False
-
-
-def _mount_of(descriptor: int) -> list[str]:
-    with open(f"/proc/self/fdinfo/{descriptor}") as facts:
-        return [line for line in facts if line.startswith("mnt_id:")]
 
 
 def _mounts_under(root: str) -> list[str]:
