@@ -76,6 +76,13 @@ def test_files_cross_both_ways_while_a_call_runs(session, folder):
         assert [change.kind for change in running.result().changes] == ["created"]
 
 
+def test_files_cross_between_calls_too(session, folder):
+    session.bash("(until [ -e ping ]; do sleep 0.05; done; touch pong) >&- 2>&- &")
+    make(folder, "ping")
+    eventually((folder / "pong").exists, 60)
+    assert [change.kind for change in session.run("1").changes] == ["created"]
+
+
 def test_a_call_that_changes_nothing_takes_no_pass(session, monkeypatch):
     passes, step = [], Engine.step
     monkeypatch.setattr(Engine, "step", lambda *a, **k: passes.append(1) or step(*a, **k))
@@ -115,9 +122,10 @@ def test_two_controllers_share_a_workspace(session, shared, folder):
 def test_a_killed_containers_writes_cross_and_a_removed_volume_is_filled_again(own_box, place):
     root, box = place["workspace"], own_box()
     make(root, "kept", text="host")
-    box.bash(
+    box.session("named").bash(
         "echo held > AGENTS.md; (until [ -e go ]; do sleep 0.05; done; echo late > late) >&- 2>&- &"
     )
+    box.close()
     with engine() as api:
         (container,) = api.containers(filters={"label": f"cellblock.workspace={root}"})
         script = "touch go; until [ -s late ]; do sleep 0.05; done"
@@ -125,6 +133,7 @@ def test_a_killed_containers_writes_cross_and_a_removed_volume_is_filled_again(o
         api.exec_start(api.exec_create(container["Id"], ["sh", "-c", script], **options))
     kill_container(place)
     assert not (root / "late").exists()
+    box = own_box()
     box.run("1")
     assert (root / "late").read_text() == "late\n"
 

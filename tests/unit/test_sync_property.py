@@ -332,6 +332,8 @@ class Model:
             assert not is_draft(path) or has(path, LOCAL, HIDDEN), f"the draft {path!a} is left"
             if has(path, LOCAL) or any(f"{path}/".startswith(f"{each}/") for each in held):
                 continue
+            if any(each.startswith(f"{path}/") for each in held):
+                continue
             ours, theirs = shape(host.get(path)), shape(volume.get(path))
             is_in_hidden_folder = has(os.path.dirname(path), HIDDEN)
             if has(path, HIDDEN) and (ours is None or is_in_hidden_folder):

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from cellblock.errors import GatewayError
 from cellblock.injected.volume.editor import is_race
-from cellblock.injected.volume.listing import FOLDER, Entry, is_file, name_of, parent_of
+from cellblock.injected.volume.listing import FOLDER, is_file, name_of, parent_of
 from cellblock.injected.volume.tree import look_up
 from cellblock.injected.volume.wire import Broken
 from cellblock.settings import Settings
@@ -96,13 +96,27 @@ class Engine:
         """
         with self._workspace.history.lock():
             try:
-                return self._step(connect, entry, report, settle, only_for_host)
+                seconds = self._step(connect, entry, report, settle, only_for_host)
             except Broken as error:
                 self.disconnect()
                 raise GatewayError(f"Cannot reach the sandbox's files: {error}.") from None
             except BaseException:
                 self.disconnect()  # It may be in the middle of a message.
                 raise
+        report.has_every_failure = True
+        return seconds
+
+    def has_news(self) -> bool:
+        """Whether a pass would have something to do, as far as that can be told without a scan."""
+        if self.volume is None or self._tree is None:
+            return False
+        try:
+            with self._workspace.history.lock():
+                self._pending |= (changed := self.volume.look())
+        except Broken:
+            self.disconnect()
+            return False
+        return bool(changed) or not (self._tree.watch.needs_scan or self.is_quiet())
 
     def look_at_host(self) -> None:
         """Raises if the folder is missing or too large."""
@@ -182,6 +196,7 @@ class Engine:
 
     def _cross(self, entry: history.Entry, report: Report, settle: float) -> tuple[float, bool]:
         """Returns the seconds that new files still need, and whether to try again at once."""
+        report.not_saved, report.not_sent = {}, {}
         survey = self._survey()
         survey.compare(self._pending)
         fates = plan(
@@ -248,6 +263,8 @@ class Engine:
         )
         is_same_pair = old is not None and (old.volume, old.root) == (terms.volume, terms.root)
         self._require_a_copy(volume, is_known=is_same_pair)
+        if not volume.is_listed:
+            raise Broken("it filled up while it was being checked")
         changes: dict[str, Agreed] = {}
         # A volume is not flushed to disk, so after a power cut its differences may be damage.
         may_be_damaged = old is None or old.boot != terms.boot or not in_volume
@@ -278,13 +295,11 @@ class Engine:
         rules = self._workspace.rules
         live = [path for path in volume.mounts if not rules.is_direct(parts_of(path))]
         if volume.listing.entries and not is_known:
-            probe = f".cellblock-{secrets.token_hex(8)}.tmp"
-            for new in (Entry(FOLDER, 0o700), None):
-                volume.begin_edits()
-                volume.edit(probe, new)
-                volume.end_edits([probe])
-                if look_up(self._tree.root, probe)[0]:
-                    live = [""]
+            probe = f".cellblock-{secrets.token_hex(8)}.new.tmp"
+            volume.probe(probe)
+            if look_up(self._tree.root, probe)[0]:
+                live = [""]
+            volume.look()
         if live:
             raise GatewayError(
                 f"The sandbox mounts {shown(parts_of(live[0]))} from the host, but the `direct` "

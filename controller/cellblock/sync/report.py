@@ -23,11 +23,11 @@ class Report:
         self.stayed: set[str] = set()
         self.not_saved: dict[str, str] = {}  # With the reason.
         self.not_sent: dict[str, str] = {}
+        self.has_every_failure = False  # Then any earlier one that it lacks has been overcome.
 
     def add_crossed(self, path: str, kind: ChangeKind) -> None:
         """Note a change that reached the host. A path created and then deleted is left out."""
         self.held.pop(path, None)
-        self.not_saved.pop(path, None)
         earlier = self.crossed.pop(path, None)
         if earlier == "created" and kind != "deleted":
             self.crossed[path] = "created"
@@ -44,6 +44,8 @@ class Report:
         self.conflicts |= later.conflicts
         self.undone |= later.undone
         self.stayed |= later.stayed
+        if later.has_every_failure:
+            self.not_saved, self.not_sent = {}, {}
         self.not_saved |= later.not_saved
         self.not_sent |= later.not_sent
 

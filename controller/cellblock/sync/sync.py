@@ -1,4 +1,4 @@
-"""When the trees are brought in step: before code runs, every second while it does, and after."""
+"""When the trees are brought in step: before code runs, after it, and every second or so."""
 
 import asyncio
 import fcntl
@@ -9,6 +9,7 @@ import time
 from collections.abc import AsyncIterator, Awaitable, Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager, suppress
+from enum import Enum, auto
 from functools import partial
 from pathlib import Path
 
@@ -30,6 +31,7 @@ logger = logging.getLogger(__name__)
 TICK_SECONDS = 1.0
 CLOSING_SECONDS = 5
 REST_PER_PASS = 3  # Where passes are slow, they take no more than a quarter of the time.
+REST_PER_PASS_BETWEEN_CALLS = 9
 
 # How long a file that is new on the host must keep its name before it crosses. At the start of a
 # call, the call waits for that.
@@ -39,6 +41,14 @@ SETTLE_FOR_A_CALL_ALONE = 0.02
 
 # Code that only deletes still writes a little, as when Python caches a module.
 _SLACK = Usage(1 << 20, 100)
+
+
+class Need(Enum):
+    """When a pass is worth making."""
+
+    ALWAYS = auto()
+    IF_HOST_CHANGED = auto()
+    IF_UNATTENDED = auto()  # Something has changed, and no controller is running code.
 
 
 class Activity:
@@ -109,8 +119,16 @@ class Sync:
         self._gateway = gateway
         if not gateway.can(Capability.CONTAINED):
             self._engine = None  # A stock gateway has no volume.
-        if self._engine and not (self._connected_to is gateway and self._engine.volume):
-            await self._settle_and_pass(only_for_host=False)
+        if self._engine is None or self._folder is None:
+            return
+        if "users" not in self._locks:
+            fcntl.flock(self._lock("users"), fcntl.LOCK_SH)
+            (self._folder / "uncrossed").touch()
+        if self._connected_to is not gateway or self._engine.volume is None:
+            await self._settle_and_pass(Need.ALWAYS)
+        if self._timer is None:
+            self._next_tick = time.monotonic() + TICK_SECONDS
+            self._tick()
 
     @asynccontextmanager
     async def running(
@@ -143,14 +161,21 @@ class Sync:
                     fcntl.flock(self._lock("running"), fcntl.LOCK_UN)
 
     async def now(self, *, only_for_host: bool = False) -> None:
-        """Bring the trees in step, starting a gateway if need be. The next activity is told how."""
+        """Bring the trees in step, starting a gateway if need be. The next activity is told how.
+
+        `only_for_host` prepares for code to run: it leaves the volume alone unless the host has
+        something for it, and raises `Refused` while a direct folder exposes what is protected.
+        """
         if self._engine is None:
             return
+        need = Need.IF_HOST_CHANGED if only_for_host else Need.ALWAYS
         try:
-            await self._settle_and_pass(only_for_host)
+            await self._settle_and_pass(need)
         except GatewayError:
             await self._reconnect()
-            await self._settle_and_pass(only_for_host)
+            await self._settle_and_pass(need)
+        if only_for_host:
+            self._workspace.rules.check_direct()
 
     async def close(self) -> None:
         """Make a last pass if no kernel is left, within a deadline, and end the thread."""
@@ -191,34 +216,27 @@ class Sync:
                     self._gateway = gateway
                     await self._last_pass(engine)
         if "users" in self._locks and not self._active:
-            os.close(self._locks.pop("users"))  # So that the next call marks the volume again.
+            os.close(self._locks.pop("users"))  # So that the next gateway marks the volume again.
 
     async def _last_pass(self, engine: Engine) -> None:
         await self._pass(None, SETTLE_WHILE_RUNNING)
         is_in_step = not engine.has_pending and not engine.is_over_limit
-        if self._folder and is_in_step and not self._active and self._is_alone("users"):
+        if self._folder and is_in_step and not self._active and _take_alone(self._lock("users")):
             (self._folder / "uncrossed").unlink(missing_ok=True)
 
     def _is_idle(self) -> bool:
         return not self._passes and self._connected_to is self._gateway
 
-    async def _settle_and_pass(self, only_for_host: bool) -> None:
-        settle = SETTLE_FOR_A_CALL_BESIDE_OTHERS
-        if not self._active and self._is_alone("running"):
-            settle = SETTLE_FOR_A_CALL_ALONE
-            fcntl.flock(self._lock("running"), fcntl.LOCK_UN)
-        seconds = await self._pass(None, settle, only_for_host)
+    async def _settle_and_pass(self, need: Need) -> None:
+        is_alone = self._nobody_runs_code()
+        settle = SETTLE_FOR_A_CALL_ALONE if is_alone else SETTLE_FOR_A_CALL_BESIDE_OTHERS
+        seconds = await self._pass(None, settle, need)
         if seconds:
             await asyncio.sleep(seconds)
-            await self._pass(None, settle, only_for_host)
+            await self._pass(None, settle, need)
 
     def _begin(self, engine: Engine, activity: Activity) -> None:
-        assert self._folder
-        if "users" not in self._locks:
-            fcntl.flock(self._lock("users"), fcntl.LOCK_SH)
-            (self._folder / "uncrossed").touch()
-        if self._untold.report:
-            activity.report, self._untold.report = self._untold.report, None
+        activity.report, self._untold.report, self._untold.entry = self._untold.report, None, None
         if engine.volume:
             activity.usage_at_start = engine.volume.usage
         if not self._active:
@@ -251,19 +269,21 @@ class Sync:
     def _tick(self) -> None:
         """One timer serves all calls, so that a quick call need not set and cancel its own."""
         self._timer = None
-        if not self._active or self._engine is None:
+        if self._engine is None or not (self._active or self._engine.volume):
             return
         if time.monotonic() >= self._next_tick:
             self._next_tick = time.monotonic() + TICK_SECONDS
             if not self._passes:
-                passing = self._start_pass(None, SETTLE_WHILE_RUNNING, False)
+                need = Need.ALWAYS if self._active else Need.IF_UNATTENDED
+                passing = self._start_pass(None, SETTLE_WHILE_RUNNING, need)
                 passing.add_done_callback(partial(self._after_tick, time.monotonic()))
-        delay = self._next_tick - time.monotonic()
+        delay = min(self._next_tick - time.monotonic(), TICK_SECONDS)
         self._timer = asyncio.get_running_loop().call_later(delay, self._tick)
 
     def _after_tick(self, began: float, passing: "asyncio.Future[float]") -> None:
         now = time.monotonic()
-        self._next_tick = max(self._next_tick, now + min((now - began) * REST_PER_PASS, 10))
+        rest = (now - began) * (REST_PER_PASS if self._active else REST_PER_PASS_BETWEEN_CALLS)
+        self._next_tick = max(self._next_tick, now + min(rest, 10 if self._active else 60))
 
     def _stop_what_writes_too_much(self) -> None:
         engine = self._engine
@@ -282,12 +302,12 @@ class Sync:
         self,
         activity: Activity | None,
         settle: float,
-        only_for_host: bool = False,
+        need: Need = Need.ALWAYS,
     ) -> float:
-        return await asyncio.shield(self._start_pass(activity, settle, only_for_host))
+        return await asyncio.shield(self._start_pass(activity, settle, need))
 
     def _start_pass(
-        self, activity: Activity | None, settle: float, only_for_host: bool
+        self, activity: Activity | None, settle: float, need: Need
     ) -> "asyncio.Future[float]":
         """It runs to its end, whoever stops waiting for it."""
         if self._engine is None:
@@ -296,9 +316,10 @@ class Sync:
             raise GatewayError("No gateway has been started.")
         gateway, report = self._gateway, Report()
         author = activity or next(iter(self._active), None)
-        entry = author and author.entry
-        entry = entry or self._workspace.history.entry("call", summary="(between calls)")
-        step = partial(self._step, self._engine, gateway, entry, report, settle, only_for_host)
+        if self._untold.entry is None:
+            self._untold.entry = self._workspace.history.entry("call", summary="(between calls)")
+        entry = author.entry if author and author.entry else self._untold.entry
+        step = partial(self._step, self._engine, gateway, entry, report, settle, need)
         passing = asyncio.get_running_loop().run_in_executor(self._thread, step)
         self._passes.add(passing)
         passing.add_done_callback(partial(self._tell, report))
@@ -311,7 +332,7 @@ class Sync:
         entry: history.Entry,
         report: Report,
         settle: float,
-        only_for_host: bool,
+        need: Need,
     ) -> float:
         if gateway.api.socket is None:
             raise GatewayError("A sandbox with a volume must be reached through its Unix socket.")
@@ -319,7 +340,11 @@ class Sync:
             engine.disconnect()
         self._connected_to = gateway
         line = partial(connect, gateway.api.socket, gateway.api.token)
+        only_for_host = need is Need.IF_HOST_CHANGED
         try:
+            # In this order, what another controller's call wrote is left for it to report.
+            if need is Need.IF_UNATTENDED and not (engine.has_news() and self._nobody_runs_code()):
+                return 0
             return engine.step(line, entry, report, settle=settle, only_for_host=only_for_host)
         except OSError as error:
             raise StorageError(f"Cannot keep the workspace in step: {error}.") from error
@@ -340,12 +365,18 @@ class Sync:
             self._locks[name] = os.open(path, os.O_RDWR | os.O_CREAT, 0o600)
         return self._locks[name]
 
-    def _is_alone(self, name: str) -> bool:
-        try:
-            fcntl.flock(self._lock(name), fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            return False
-        return True
+    def _nobody_runs_code(self) -> bool:
+        assert self._folder
+        with open(private_folder(self._folder) / "running.lock", "ab") as file:
+            return _take_alone(file.fileno())
+
+
+def _take_alone(lock: int) -> bool:
+    try:
+        fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return False
+    return True
 
 
 def _full(usage: Usage, limits: Usage, was_stopped: bool) -> Notice:

@@ -77,6 +77,11 @@ class Volume:
         )
         return changed
 
+    def probe(self, name: str) -> None:
+        """Have a draft of this name put in the root. The next `look` removes it."""
+        self.wire.write(["probe", {"name": name}])
+        self.wire.read()
+
     def ask_checksums(self, files: Sequence[tuple[str, Entry, int]]) -> Iterator[object]:
         """The keeper starts on them at once. Read every answer."""
         self.wire.write(["checksums", {"files": files}])

@@ -88,6 +88,7 @@ class Keeper:
             "checksums": self._checksums,
             "read": self._read,
             "edit": self._edit,
+            "probe": self._probe,
         }
         try:
             request, arguments = wire.read()
@@ -121,8 +122,9 @@ class Keeper:
         wire.write({"protocol": PROTOCOL, "volume": self._identity, "boot": boot, "mounts": mounts})
 
     def _open_trees(self, is_copy: bool) -> None:
-        for folder in filter(os.path.isdir, self._counted):
-            self._trees.append(VolumeTree(folder, Watch(self._events)))
+        for folder in self._counted:
+            if os.access(folder, os.R_OK):
+                self._trees.append(VolumeTree(folder, Watch(self._events)))
         if not is_copy:
             return
         self._trees.append(VolumeTree(self._root, Watch(self._events, with_opens=True)))
@@ -157,6 +159,11 @@ class Keeper:
         """Whoever asks holds the controllers' lock, so no draft is in use."""
         while editor.tree.drafts:
             editor.discard(editor.tree.drafts.pop())
+
+    def _probe(self, wire: Wire, name: str) -> None:
+        """Leaves a draft in the root until the next look."""
+        os.symlink(name, name, dir_fd=self._trees[-1].root)
+        wire.write(None)
 
     def _checksums(self, wire: Wire, files: list[Any]) -> None:
         assert self._editor
