@@ -89,7 +89,7 @@ def test_a_growing_file_is_stored_once_and_a_rewritten_one_keeps_its_versions(bo
 
 @pytest.mark.parametrize("padding", [0, 900_000], ids=["short", "more than a socket holds"])
 def test_a_paused_container_is_reported_at_the_deadline_and_left_alone(open_box, padding):
-    box = open_box(interrupt_grace=0.5)
+    box = open_box()
     box.warm_up()
     box.run("kept = 1")
     container = GatewayRecord.read(box._inner.transport.backend.folder).handle
@@ -102,7 +102,8 @@ def test_a_paused_container_is_reported_at_the_deadline_and_left_alone(open_box,
     codes = [notice.code for notice in result.notices]
     assert codes == ["timeout", "run_longer", "gateway_silent", "files_not_in_step"]
     after = box.run("kept")
-    assert (after.value, [notice.code for notice in after.notices]) == ("1", ["call_cut_off"])
+    assert [notice.code for notice in after.notices] == ["call_cut_off"], after.text
+    assert after.value == "1"
 
 
 def test_a_result_arrives_though_the_workspace_was_moved_while_its_code_ran(open_box, place):

@@ -22,7 +22,7 @@ from cellblock.models.artifacts import ArtifactRef
 from cellblock.models.base import Request, Response
 from cellblock.models.calls import Progress
 from cellblock.models.files import MAX_FILE_BYTES, FileInfo, FileRef, check_size
-from cellblock.models.operations import Answer, Asked, Operation
+from cellblock.models.operations import Operation, RequestT, ResponseT
 from cellblock.settings import Settings
 
 CONNECT_SECONDS = 10
@@ -52,14 +52,16 @@ class Remote:
             socket_options=[(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)],
         )
 
-    async def perform(self, operation: Operation[Asked, Answer], request: Asked) -> Answer:
+    async def perform(
+        self, operation: Operation[RequestT, ResponseT], request: RequestT
+    ) -> ResponseT:
         """One HTTP request. If it is cancelled, the server is told, and stops the code."""
         async with self._exchange(operation, request) as response:
             return operation.response.model_validate(json.loads(await response.aread()))
 
     async def stream(
-        self, operation: Operation[Asked, Answer], request: Asked
-    ) -> AsyncGenerator[Progress | Answer, None]:
+        self, operation: Operation[RequestT, ResponseT], request: RequestT
+    ) -> AsyncGenerator[Progress | ResponseT, None]:
         """Progress from server-sent events, skipping unknown kinds, and last the response."""
         answer = None
         async with self._exchange(operation, request, {"accept": wire.EVENTS}) as response:

@@ -7,19 +7,21 @@ from typing import Protocol
 from cellblock.models.artifacts import ArtifactRef
 from cellblock.models.calls import Progress
 from cellblock.models.files import FileInfo, FileRef
-from cellblock.models.operations import Answer, Asked, Operation
+from cellblock.models.operations import Operation, RequestT, ResponseT
 from cellblock.settings import Settings
 
 
 class Transport(Protocol):
     """`Controller` is one, and `Remote` the other."""
 
-    async def perform(self, operation: Operation[Asked, Answer], request: Asked) -> Answer:
+    async def perform(
+        self, operation: Operation[RequestT, ResponseT], request: RequestT
+    ) -> ResponseT:
         """Carry an operation out. Cancelling it stops its code. Raises a `CellblockError`."""
 
     def stream(
-        self, operation: Operation[Asked, Answer], request: Asked
-    ) -> AsyncGenerator[Progress | Answer, None]:
+        self, operation: Operation[RequestT, ResponseT], request: RequestT
+    ) -> AsyncGenerator[Progress | ResponseT, None]:
         """As `perform`, but yield progress and last the response. Closing it is a cancellation."""
 
     def download(self, source: ArtifactRef | FileRef) -> AsyncGenerator[bytes, None]:

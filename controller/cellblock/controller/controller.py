@@ -21,7 +21,7 @@ from cellblock.models.calls import Progress, Result, Status
 from cellblock.models.files import FileInfo, FileRef, FileSource
 from cellblock.models.jobs import ExecResult
 from cellblock.models.notebooks import NotebookRan
-from cellblock.models.operations import Answer, Asked, Operation
+from cellblock.models.operations import Operation, RequestT, ResponseT
 from cellblock.output.events import EventBuffer
 from cellblock.settings import Settings
 
@@ -44,22 +44,25 @@ class Controller(Parts):
         self._on_result, self._is_closed = on_result, False
 
     async def perform(
-        self, operation: Operation[Asked, Answer], request: Asked, events: EventBuffer | None = None
-    ) -> Answer:
+        self,
+        operation: Operation[RequestT, ResponseT],
+        request: RequestT,
+        events: EventBuffer | None = None,
+    ) -> ResponseT:
         """Cancelling this stops whatever code is running, and waits until it has stopped."""
         with self._handling(operation.name):
             handler = HANDLERS[operation.name]
             if not operation.streams:
-                return cast(Answer, await handler(self, request))
+                return cast(ResponseT, await handler(self, request))
             ran: Result | NotebookRan | ExecResult = await handler(self, request, events)
             self._on_result(ran.status)
             if not isinstance(ran, ExecResult) and ran.artifacts and self.store.needs_pruning:
                 await asyncio.to_thread(self.store.prune, [each.id for each in ran.artifacts])
-            return cast(Answer, ran)
+            return cast(ResponseT, ran)
 
     async def stream(
-        self, operation: Operation[Asked, Answer], request: Asked
-    ) -> AsyncGenerator[Progress | Answer, None]:
+        self, operation: Operation[RequestT, ResponseT], request: RequestT
+    ) -> AsyncGenerator[Progress | ResponseT, None]:
         """Progress, and last the response. Closing the generator is a cancellation."""
         events = EventBuffer()
         task = asyncio.create_task(self.perform(operation, request, events))

@@ -5,23 +5,25 @@ from functools import partial
 from typing import Any
 
 from cellblock.controller.parts import Parts
-from cellblock.models.operations import Answer, Asked, Operation
+from cellblock.models.operations import Operation, RequestT, ResponseT
 from cellblock.output.events import EventBuffer
 
-Handler = Callable[[Parts, Asked], Awaitable[Answer]]
-StreamingHandler = Callable[[Parts, Asked, EventBuffer | None], Awaitable[Answer]]
+Handler = Callable[[Parts, RequestT], Awaitable[ResponseT]]
+StreamingHandler = Callable[[Parts, RequestT, EventBuffer | None], Awaitable[ResponseT]]
 
 # The function for each operation, by its name. The decorators let mypy check that the two fit.
 HANDLERS: dict[str, Callable[..., Awaitable[Any]]] = {}
 
 
-def handles(operation: Operation[Asked, Answer]) -> Callable[[Handler[Asked, Answer]], object]:
+def handles(
+    operation: Operation[RequestT, ResponseT],
+) -> Callable[[Handler[RequestT, ResponseT]], object]:
     """Decorates the function for an operation that has only a response."""
     return partial(HANDLERS.setdefault, operation.name)
 
 
 def streams(
-    operation: Operation[Asked, Answer],
-) -> Callable[[StreamingHandler[Asked, Answer]], object]:
+    operation: Operation[RequestT, ResponseT],
+) -> Callable[[StreamingHandler[RequestT, ResponseT]], object]:
     """Decorates one for an operation that has progress too, which goes into its `events`."""
     return partial(HANDLERS.setdefault, operation.name)

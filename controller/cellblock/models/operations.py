@@ -44,12 +44,12 @@ from cellblock.models.notebooks import (
 )
 from cellblock.models.sessions import CheckpointRequest, RestoreRequest, SessionList, SessionRef
 
-Asked = TypeVar("Asked", bound=Request)
-Answer = TypeVar("Answer", bound=Response)
+RequestT = TypeVar("RequestT", bound=Request)
+ResponseT = TypeVar("ResponseT", bound=Response)
 
 
 @dataclass(frozen=True)
-class Operation(Generic[Asked, Answer]):
+class Operation(Generic[RequestT, ResponseT]):
     """One thing that a controller does, as every front door knows it.
 
     `route` is an HTTP method and a path. One that `streams` has progress before its response.
@@ -57,8 +57,8 @@ class Operation(Generic[Asked, Answer]):
 
     name: str
     route: str
-    request: type[Asked]
-    response: type[Answer]
+    request: type[RequestT]
+    response: type[ResponseT]
     streams: bool = False  # Whether progress can be followed on the way to the response.
 
 

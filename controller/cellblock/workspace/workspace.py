@@ -86,6 +86,7 @@ class Workspace:
         return self._rules
 
     def close(self) -> None:
+        """Close the history's database, if it was opened."""
         self.history.database.close()
 
     def folder(self, cwd: str | None) -> str:
@@ -166,6 +167,7 @@ class Workspace:
                     batch.done(place.parts)
 
     def info(self, ref: FileRef) -> FileInfo:
+        """One path as code sees it, so a version that is held comes before the host's."""
         with self.locate(ref) as place, explained(ref.path):
             change = self.held.get(place.parts)
             if change and change.version:
@@ -173,6 +175,7 @@ class Workspace:
             return _info(place.parts, self._visible_status(place), self.rule_at(place))
 
     def list(self, ref: FileRef) -> FileList:
+        """A folder as code sees it: with what is held, and empty if it is hidden."""
         with self.locate(ref) as place, explained(ref.path), ExitStack() as stack:
             held = self._held_in(place.parts)
             names: set[str] = set(held)
@@ -223,12 +226,14 @@ class Workspace:
         return max([rule, *(each for each in of_links if each in SETTING_OF)])
 
     def locate(self, ref: FileRef) -> AbstractContextManager[Place]:
+        """A context manager for where `ref` leads. A path that leaves the workspace is refused."""
         if ref.cwd is None or ref.path.startswith("/"):
             return locate(self.root, self._spelled(ref.path))
         return locate(self.root, f"{self.folder(ref.cwd)}/{ref.path}".removeprefix("./"))
 
     @contextmanager
     def locate_writable(self, ref: FileRef) -> Iterator[Place]:
+        """As `locate`, and raises `Refused` for a path that is protected or would not cross."""
         if ref.path.endswith("/"):
             raise InvalidRequest(f"{ref.path} names a folder. Name a file.")
         with self.locate(ref) as place:

@@ -59,7 +59,8 @@ class Channel:
         """Send one packet, and block until all of it has gone."""
         self.socket.sendall(pack(parts))
 
-    def tell(self, **fields: Any) -> None:
+    def send_json(self, **fields: Any) -> None:
+        """Send a packet whose one part is a JSON object with these fields."""
         self.send([orjson.dumps(fields)])
 
     def poll(self) -> list[bytes] | None:

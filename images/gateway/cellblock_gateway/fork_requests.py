@@ -64,7 +64,7 @@ class ForkKernel:
     scratch_id: str
     tag: int = 0  # This and the marker are filled in on the way.
     marker: str = ""
-    in_a_hurry: bool = False  # Not to wait for the libraries to be preloaded.
+    skips_preload: bool = False  # Not to wait for the libraries to be preloaded.
     is_new_session: bool = False  # A checkpoint's child that is to live beside its origin.
 
 

@@ -14,7 +14,7 @@ from cellblock.client.transport import transport_for
 from cellblock.errors import CellblockError
 from cellblock.frontends.cli import streams
 from cellblock.models.calls import Progress
-from cellblock.models.operations import CLOSE_SESSION, INTERRUPT, Answer, Asked, Operation
+from cellblock.models.operations import CLOSE_SESSION, INTERRUPT, Operation, RequestT, ResponseT
 from cellblock.models.sessions import SessionRef
 from cellblock.settings import Settings
 
@@ -67,13 +67,13 @@ class Client:
 
     async def follow(
         self,
-        operation: Operation[Asked, Answer],
-        request: Asked,
+        operation: Operation[RequestT, ResponseT],
+        request: RequestT,
         on_progress: Callable[[Progress], Awaitable[None]],
-    ) -> Answer:
+    ) -> ResponseT:
         """Carry out an operation that streams, passing on its progress. Returns the response."""
 
-        async def events() -> Answer:
+        async def events() -> ResponseT:
             session, cwd = getattr(request, "session", None), getattr(request, "cwd", None)
             running = SessionRef(session=session, cwd=cwd or ".") if session else None
             async with aclosing(self.transport.stream(operation, request)) as stream:

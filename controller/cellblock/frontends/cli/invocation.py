@@ -15,7 +15,7 @@ from cellblock.frontends.cli.options import Json, Workspace
 
 if TYPE_CHECKING:
     from cellblock.models.base import Response
-    from cellblock.models.operations import Answer, Asked, Operation
+    from cellblock.models.operations import Operation, RequestT, ResponseT
     from cellblock.settings import Settings
 
 Command = Callable[..., int | None]
@@ -57,7 +57,7 @@ class Invocation(Context):
         log.configure(settings)
         return settings
 
-    def ask(self, operation: "Operation[Asked, Answer]", **fields: Any) -> "Answer":
+    def ask(self, operation: "Operation[RequestT, ResponseT]", **fields: Any) -> "ResponseT":
         """Have the controller do one operation, and return its response."""
         from cellblock.frontends.cli.client import Client
 

@@ -141,13 +141,13 @@ class ForkServer:
                 self._shared_memory.free_abandoned()
             case _:
                 raise TypeError(f"{request} is not for the fork server.")
-        self._gateway.tell(request=number, answer=answer)
+        self._gateway.send_json(request=number, answer=answer)
 
     def _fork(self, request: ForkKernel) -> list[int] | None:
         """Returns the request's descriptors in the child, and None here."""
         # Only the very first kernel may hurry, since it then has to load its own libraries.
-        in_a_hurry = request.in_a_hurry and request.tag == process_tags.FIRST - 1
-        while self._preloader.steps and not in_a_hurry:
+        skips_preload = request.skips_preload and request.tag == process_tags.FIRST - 1
+        while self._preloader.steps and not skips_preload:
             self._preloader.step(self._read_requests)
         descriptors = self._gateway.take_descriptors(3)
         try:
@@ -155,7 +155,7 @@ class ForkServer:
                 if not os.fork():
                     return descriptors
         except OSError as error:
-            Channel(socket.socket(fileno=descriptors.pop(0))).tell(refused=str(error))
+            Channel(socket.socket(fileno=descriptors.pop(0))).send_json(refused=str(error))
         for descriptor in descriptors:
             os.close(descriptor)
         return None
@@ -202,7 +202,7 @@ class ForkServer:
         self._watchdog.forget(pid)
         if tag in self._live_tags:
             self._end(tag, KILLED)
-        self._gateway.tell(request=number, answer=cause or _describe(code))
+        self._gateway.send_json(request=number, answer=cause or _describe(code))
 
 
 def _signal_all(pids: set[int], number: int) -> None:

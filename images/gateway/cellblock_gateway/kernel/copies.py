@@ -81,7 +81,7 @@ def _sleep(link: int, held: forksafety.Descriptors) -> Woken:
     """Returns only in a child."""
     OwnRank().close()  # A fork is smaller than its parent, whose adjustment it has.
     gateway = Channel(socket.socket(fileno=link))
-    gateway.tell(pid=os.getpid())
+    gateway.send_json(pid=os.getpid())
     while True:
         try:
             _, request = fork_requests.decode(gateway.receive()[0])
@@ -131,4 +131,4 @@ def _fork_away(reply_to: int, prepare: Callable[[], None]) -> bool:
 
 def _refuse(link: int, reason: str) -> None:
     with suppress(OSError), socket.socket(fileno=os.dup(link)) as gateway:
-        Channel(gateway).tell(refused=reason.encode(errors="replace").decode())
+        Channel(gateway).send_json(refused=reason.encode(errors="replace").decode())

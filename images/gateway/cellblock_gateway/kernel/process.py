@@ -69,7 +69,7 @@ class KernelProcess:
             os.dup2(source, target)
             os.close(source)
         self.resume(marker, link)
-        self._messenger.channel.tell(pid=os.getpid())
+        self._messenger.channel.send_json(pid=os.getpid())
 
     def resume(self, marker: str, link: int) -> None:
         """Take requests from the socket `link`, in a process whose output pipes are in place."""

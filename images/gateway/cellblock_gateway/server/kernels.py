@@ -48,7 +48,7 @@ class Kernels(MappingKernelManager):
     @override
     async def start_kernel(self, kernel_name: str, **_: Any) -> str:  # type: ignore[override]
         try:
-            request = ForkKernel(uuid.uuid4().hex[:16], in_a_hurry=kernel_name == "python3-now")
+            request = ForkKernel(uuid.uuid4().hex[:16], skips_preload=kernel_name == "python3-now")
             return await self._add(self.server.link, request)
         except (ForkRefused, OSError) as error:
             raise HTTPError(500, f"No kernel could be forked: {error}") from None
