@@ -71,9 +71,9 @@ class Socket:
             self.kernel.sockets.remove(self)
             self.frames.put_nowait(None)
 
-    def say(self, kind, content, parent=None):
+    def say(self, kind, content, parent=None, metadata=None):
         header = {"msg_type": kind, "session": "kernel"}
-        objects = (header, {"msg_id": parent}, {}, content)
+        objects = (header, {"msg_id": parent}, metadata or {}, content)
         parts = [b"iopub", *(json.dumps(each).encode() for each in objects)]
         offsets = list(accumulate(map(len, parts), initial=8 * 7))
         if self in self.kernel.sockets:

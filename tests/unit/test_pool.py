@@ -16,7 +16,7 @@ from hypothesis.stateful import RuleBasedStateMachine, invariant, rule
 from cellblock.controller import Controller
 from cellblock.errors import Busy, Conflict, GatewayError, InvalidRequest, NotFound, StorageError
 from cellblock.gateway.api import OutOfDescriptors, Unresponsive
-from cellblock.gateway.protocol import MAX_OUTBOX_FILES, REPORT_MESSAGE, OutboxEntry
+from cellblock.gateway.protocol import MAX_OUTBOX_FILES, METADATA_KEY, OutboxEntry
 from cellblock.models import operations as ops
 from cellblock.models.base import Nothing
 from cellblock.models.calls import Cell, ExecuteRequest
@@ -606,7 +606,7 @@ def test_the_notice_of_a_loss_is_not_crowded_out(world):
 def finish_with_report(world, call, **report):
     """End a `wait` cell as if the gateway, or the cell's own code, had sent this report."""
     [kernel] = (each for each in world.host.kernels.values() if each.cell)
-    kernel.cell[1].say(REPORT_MESSAGE, report)
+    kernel.cell[1].say("status", {"execution_state": "busy"}, None, {METADATA_KEY: report})
     world.release()
     for _ in range(100_000):  # Files are stored in threads, which run by the real clock.
         if call.done():

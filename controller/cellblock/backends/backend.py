@@ -66,9 +66,14 @@ class Backend(ABC):
         """What keeps the host's folder and this gateway's volume in step, if it has one."""
         return Sync(self.workspace, self.settings, self.volume_folder, self._reconnect)
 
+    @property
+    def is_ready(self) -> bool:
+        """Whether `acquire` would return at once."""
+        return self.gateway is not None and not self._needs_check
+
     async def acquire(self) -> Gateway:
         """A gateway for calls, started if need be. Raises `GatewayError`."""
-        if self.gateway and not self._needs_check:
+        if self.gateway and self.is_ready:
             return self.gateway
         if not self._connecting or self._connecting.done():
             # A task, so that a start goes on for the others when one caller is cancelled.

@@ -10,10 +10,9 @@ from enum import StrEnum
 # Raised with any change here that an older peer would misread. Both sides must have the same.
 VERSION = 1
 
-# The key of `About` in the kernel spec's metadata, and of `ExecutionOptions` in a request's.
+# The key in Jupyter's metadata: a kernel spec's for `About`, a request's for `ExecutionOptions`,
+# and that of the `idle` which ends a cell for its `CellReport`.
 METADATA_KEY = "cellblock"
-# The type of the message whose content is a `CellReport`.
-REPORT_MESSAGE = "cellblock_report"
 # Where a session's $ARTIFACTS folder is, below its scratch id.
 OUTBOX = "/outbox"
 MAX_OUTBOX_FILES = 1000
@@ -88,7 +87,7 @@ class RescueStopped:
 
 @dataclass
 class CellReport:
-    """What the gateway saw as a cell ended. It is not sent when it has only these defaults."""
+    """What the gateway saw as a cell ended."""
 
     outbox_stamp: str = ""  # Changes whenever a file in $ARTIFACTS does.
     volume_mark: int | None = None  # Changes whenever the workspace does. None if that is unsure.

@@ -89,11 +89,11 @@ class RunningCell:
         message = await self._connection.receive()
         if message is None:
             self.execution.disconnected = True
-        elif message.kind == protocol.REPORT_MESSAGE:
-            if len(to_json(message.content)) <= MAX_REPORT_BYTES:
-                with suppress(GatewayError):
-                    self.report = parse(CellReport, message.content)
         else:
+            report = message.metadata.get(protocol.METADATA_KEY)
+            if report and len(to_json(report)) <= MAX_REPORT_BYTES:
+                with suppress(GatewayError):
+                    self.report = parse(CellReport, report)
             self._outputs += self.execution.receive(message)
             if message.kind == "input_request":
                 reply = wire.Request("input_reply", {"value": END_OF_INPUT}, "stdin")

@@ -3,7 +3,7 @@
 import time
 from abc import ABC, abstractmethod
 from collections.abc import AsyncIterator
-from contextlib import ExitStack
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 from typing import Generic, Protocol, TypeVar
 
@@ -78,7 +78,7 @@ class Run(ABC, Generic[ResultT]):
         self.cells = [CellResult(index=index) for index in code]
         self.latest: CellResult | None = None  # The cell that began last.
         self.failed: CellResult | None = None
-        self.last_execution = Execution()
+        self.last_execution = Execution(id="")
 
     @abstractmethod
     def begin_cell(self, cell: CellResult) -> None:
@@ -112,11 +112,8 @@ class Run(ABC, Generic[ResultT]):
     async def run_cells(self, target: Target[CellT]) -> None:
         """Returns only once no code is running."""
         try:
-            with ExitStack() as limits:
-                if not self.is_notebook:
-                    limits.enter_context(self.stop.after(self.seconds))
-                if self.events:
-                    limits.enter_context(self.stop.watched(self.events.relax))
+            deadline = nullcontext() if self.is_notebook else self.stop.after(self.seconds)
+            with deadline, self.stop.watched(self.events.relax) if self.events else nullcontext():
                 for cell in self.cells:
                     if self.status == "ok" and self.stop.reason:
                         self.status = outcome.stopped_status(self.stop)
@@ -153,9 +150,7 @@ class Run(ABC, Generic[ResultT]):
         self.latest = cell
         await self._announce(cell)
         self.begin_cell(cell)
-        with ExitStack() as limits:
-            if self.is_notebook:
-                limits.enter_context(self.stop.after(self.seconds))
+        with self.stop.after(self.seconds) if self.is_notebook else nullcontext():
             execution = self.last_execution = await self._execute(cell, target)
         await self.end_cell(execution)
         if self.is_full:

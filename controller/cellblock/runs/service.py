@@ -112,8 +112,9 @@ class Runs:
 
     async def _wait_for_turn(self, run: Run[ResultT], session: Session, to: Destination) -> None:
         """For the gateway, and for a place. Raises `Stopped` on an interrupt."""
-        async with self._pool.waiting(run.stop):
-            await self._backend.acquire()
+        if not self._backend.is_ready:
+            async with self._pool.waiting(run.stop):
+                await self._backend.acquire()
         await session.check(to.env, to.reset)
         await self._pool.wait_for_place(session, run.stop, run.seconds)
 

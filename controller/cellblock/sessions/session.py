@@ -345,9 +345,10 @@ class Session:
     # Changes of state
 
     def _become(self, state: SessionState) -> None:
+        is_newly_connected = state is SessionState.IDLE and self.state is not SessionState.RUNNING
         self.state = self.state.to(state)
         self.record.running = state in (SessionState.RUNNING, SessionState.CUT_OFF)
-        if state is SessionState.IDLE:
+        if is_newly_connected:
             self.record.turn = secrets.token_hex(4)
 
     def _observe(self) -> None:

@@ -17,11 +17,10 @@ from cellblock_gateway.server.checkpoints import Checkpoint, Checkpoints
 from cellblock_gateway.server.forks import ForkServerClient
 from cellblock_gateway.server.link import Link
 from cellblock_gateway.server.process import ForkedProcess
-from cellblock_gateway.server.relay import Message, publication
+from cellblock_gateway.server.relay import Message
 from cellblock_gateway.server.rescue import Rescue
 
 FIRST_LEASE_SECONDS = 10
-NOTHING_TO_REPORT = CellReport()
 
 
 class Client(Protocol):
@@ -184,15 +183,14 @@ class KernelHandle(Configurable):
         if self._clients and messages:
             await self._clients[-1].write(messages)
 
-    def _on_cell_end(self) -> list[Message]:
-        """Returns what the client is to hear just before the cell's `idle`."""
+    def _on_cell_end(self) -> CellReport:
         self._last_seen = time.time()
         self._plan_rescue()
         report = CellReport(rescue_stopped=self._rescue.take_stoppage(), volume_mark=volume.mark())
         if self._options.outbox:
             folder = outbox.path_of(self.scratch_id, self._options.outbox)
             report.outbox_stamp = outbox.stamp(folder)
-        return [] if report == NOTHING_TO_REPORT else [publication(protocol.REPORT_MESSAGE, report)]
+        return report
 
     def _plan_rescue(self) -> None:
         if self._options.rescue and not self.is_busy:

@@ -5,6 +5,7 @@ from collections.abc import Awaitable, Callable
 from contextlib import suppress
 
 from cellblock_gateway.fork_requests import End, ForkKernel, Signal
+from cellblock_gateway.protocol import CellReport
 from cellblock_gateway.server.forks import Fork, ForkServerClient
 from cellblock_gateway.server.link import Link
 from cellblock_gateway.server.relay import Message, Relay, publication
@@ -21,7 +22,7 @@ class ForkedProcess:
         self,
         server: ForkServerClient,
         deliver: Callable[[list[Message]], Awaitable[None]],
-        on_cell_end: Callable[[], list[Message]],
+        on_cell_end: Callable[[], CellReport],
     ) -> None:
         self.relay = Relay()
         self.is_silent = False  # True once its death has been announced.

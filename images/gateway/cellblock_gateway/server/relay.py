@@ -18,6 +18,7 @@ from typing import Any
 import orjson
 
 from cellblock_gateway.channel import header
+from cellblock_gateway.protocol import METADATA_KEY, CellReport
 from cellblock_gateway.server.forks import Fork
 from cellblock_gateway.server.link import settle
 from cellblock_gateway.server.pipe import PIPE_SIZE, Pipe
@@ -53,7 +54,7 @@ class Relay:
         self,
         fork: Fork,
         deliver: Callable[[list[Message]], Awaitable[None]],
-        on_cell_end: Callable[[], list[Message]],
+        on_cell_end: Callable[[], CellReport],
     ) -> None:
         """Relay until the kernel's socket closes or its process ends."""
         fork.ended.add_done_callback(lambda _: settle(self._woken))
@@ -122,9 +123,7 @@ class Relay:
             if text
         ]
 
-    def _unpack(
-        self, packet: list[bytes], on_cell_end: Callable[[], list[Message]]
-    ) -> list[Message]:
+    def _unpack(self, packet: list[bytes], on_cell_end: Callable[[], CellReport]) -> list[Message]:
         for pipe in self.pipes:
             pipe.at_marker = False
         messages = []
@@ -133,7 +132,9 @@ class Relay:
             messages = self._printed(Pipe.finish)
             self.unanswered.popleft()
             self.pipes[0].saw_a_start = False
-            messages += on_cell_end()
+            metadata_of_idle = 5 * routes.index(b"idle") + 3
+            if metadata_of_idle < len(packet):
+                packet[metadata_of_idle] = orjson.dumps({METADATA_KEY: on_cell_end()})
         return messages + [
             (CHANNELS[route], packet[5 * index + 1 : 5 * index + 5])
             for index, route in enumerate(routes)
