@@ -10,7 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from cellblock import Sandbox
-from cellblock.errors import Conflict
+from cellblock.errors import Conflict, Refused
 from projects import PRIVATE_KEY, commit, git, make, snapshot
 
 SECRETS = """
@@ -304,3 +304,17 @@ def test_a_secret_is_hidden_from_both_controllers_that_raced_to_start(open_box, 
         assert all(threads.map(lambda box: box.run("1").ok, boxes))
     make(place["workspace"], ".env", "api/.env", text="hunter2")
     assert [box.bash("cat .env api/.env").text.strip() for box in boxes] == ["", ""]
+
+
+def test_a_direct_folder_is_live_and_refused_while_it_holds_a_secret(open_box, place):
+    data = place["workspace"] / "data"
+    make(data, "a.csv")
+    data.chmod(0o777)
+    box = open_box(direct=["data"], preload=[])
+    assert box.run("x = 1; open('data/b.csv', 'w').close()").changes == []
+    assert (data / "b.csv").exists() and box.files.history() == []
+    make(data, "keys/.env", text="hunter2")
+    with pytest.raises(Refused, match=r"direct covers data/keys/\.env"):
+        box.bash("cat data/keys/.env")
+    (data / "keys/.env").unlink()
+    assert box.run("x").value == "1"

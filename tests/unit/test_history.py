@@ -429,7 +429,7 @@ def test_a_models_tool_can_undo_but_never_touch_what_needs_review(box, root):
     box.files.put("a.txt", "new\n")
     assert "created a.txt" in box.tools.call("files", {"action": "history"}).text
     assert "+new" in box.tools.call("files", {"action": "diff"}).text
-    assert not box.tools.call("files", {"action": "undo"}).is_error
+    assert not box.tools.call("files", {"action": "undo", "path": "a.txt"}).is_error
     box.files.put("AGENTS.md", "be careful")
     assert box.tools.call("files", {"action": "apply"}).is_error
     box.files.apply()

@@ -75,6 +75,8 @@ class AsyncTools:
         """The model's fields, with this client's session and bounds where the request has them."""
         if operation in (ops.LIST_SESSIONS, ops.LIST_JOBS):
             return {}
+        if operation is ops.UNDO_FILES and "path" in given:  # One argument serves diff and undo.
+            given["paths"] = [given.pop("path")]
         session = given.get("session")
         if session != self._own and _is_unnamed(str(session)):
             raise InvalidRequest("session: a name that starts with ~ is another client's own.")
