@@ -140,22 +140,24 @@ def test_only_the_variables_in_pass_env_come_through(shared, monkeypatch):
 
 @pytest.mark.skipif(os.getuid() != 0, reason="only root can give a folder away")
 @pytest.mark.parametrize("owner", [1234, 0])
-def test_code_runs_as_the_owner_of_a_private_workspace_without_capabilities(open_box, place, owner):
+def test_code_reads_and_writes_a_private_workspace_as_its_owner_would(open_box, place, owner):
     workspace = place["workspace"]
     for name, uid in (("mine", owner), ("theirs", 4321), (".", owner)):
         if name != ".":
             (workspace / name).write_text(name)
         os.chown(workspace / name, uid, uid)
         (workspace / name).chmod(0o700)
+    (workspace / "their-folder").mkdir(0o700)
+    (workspace / "their-folder/a").touch()
+    os.chown(workspace / "their-folder", 4321, 4321)
     box = open_box(preload=[])
-    assert box.bash("cat mine; touch new $ARTIFACTS/a").stdout == "mine"
+    assert box.bash("cat mine theirs; ls their-folder; touch new $ARTIFACTS/a").stdout == "mine"
     box.files.put("put/file", "x")
     for name in ("new", "put", "put/file"):
         assert ((workspace / name).stat().st_uid, (workspace / name).stat().st_gid) == (
             owner,
             owner,
         )
-    assert error_of(box, "open('theirs')") == "PermissionError"
     assert error_of(box, "os.listdir('/run/cellblock/socket')") == "PermissionError"
     assert box.run("import getpass, pathlib; getpass.getuser(), pathlib.Path.home()").ok
 

@@ -2,6 +2,7 @@
 
 import errno
 import os
+import stat
 import sys
 from collections import Counter
 from collections.abc import Iterable
@@ -47,6 +48,10 @@ class HostTree(Tree):
     @override
     def enters(self, folder: str) -> bool:
         return self._rules.of(parts_of(folder), is_folder=True) < Rule.LOCAL
+
+    @override
+    def open_folder(self, parent: int, name: str) -> int:
+        return _if_owner_may_read(super().open_folder(parent, name), self.root)
 
     @override
     def prunes(self, folder: str, names: list[str]) -> bool:
@@ -136,6 +141,10 @@ class HostEditor(Editor):
     """Flushes what it writes to disk. Run as root, it gives that to the workspace's owner."""
 
     @override
+    def open(self, path: str, expected: Entry) -> int:
+        return _if_owner_may_read(super().open(path, expected), self.tree.root)
+
+    @override
     def adopt(self, descriptor: int) -> None:
         if os.geteuid() == 0:
             take_owner(descriptor, os.fstat(self.tree.root))
@@ -166,6 +175,21 @@ class HostEditor(Editor):
         for folder in sorted(set(map(parent_of, paths))):
             with suppress(OSError):  # It has been removed too, or its file system has no need.
                 os.fsync(self.tree.folder(folder))
+
+
+def _if_owner_may_read(descriptor: int, root: int) -> int:
+    """Root can read anything, but code gets no more than the workspace's owner would."""
+    if os.geteuid() != 0:
+        return descriptor
+    status = os.fstat(descriptor)
+    if status.st_mode & stat.S_IROTH:
+        return descriptor
+    owner = os.fstat(root)
+    is_in_group = status.st_gid == owner.st_gid and status.st_mode & stat.S_IRGRP
+    if status.st_uid == owner.st_uid or is_in_group:
+        return descriptor
+    os.close(descriptor)
+    raise PermissionError(errno.EACCES, os.strerror(errno.EACCES))
 
 
 def require_room(descriptor: int, size: int) -> None:
