@@ -197,7 +197,7 @@ class Workspace:
                     with suppress(FileNotFoundError):
                         status = os.lstat(name, dir_fd=folder)
                         files.append(_info(parts, status, self._rule_in(folder, parts, status)))
-            return FileList(path=shown(place.parts), files=files, total=len(listed))
+            return FileList(path=_as_text(place.parts), files=files, total=len(listed))
 
     def protected(self, limit: int) -> tuple[dict[str, str], Sequence[str], Sequence[str]]:
         """Hidden paths with the reason for each, then the top level's read-only and reviewed."""
@@ -303,10 +303,15 @@ class Workspace:
         return path
 
 
+def _as_text(parts: Parts) -> str:
+    """Unlike `shown`, it keeps control characters, so that a caller can pass the path back."""
+    return os.fsencode("/".join(parts) or ".").decode(errors="replace")
+
+
 def _info(parts: Parts, status: os.stat_result, rule: Rule) -> FileInfo:
     kind, hidden = KINDS.get(stat.S_IFMT(status.st_mode), "other"), rule is Rule.HIDDEN
     return FileInfo(
-        path=shown(parts),
+        path=_as_text(parts),
         kind=kind,
         size=status.st_size if kind == "file" and not hidden else 0,
         # Code can set a time that no datetime holds.
@@ -318,7 +323,7 @@ def _info(parts: Parts, status: os.stat_result, rule: Rule) -> FileInfo:
 
 def _held_info(parts: Parts, version: Version) -> FileInfo:
     return FileInfo(
-        path=shown(parts),
+        path=_as_text(parts),
         kind=cast(FileKind, version.kind),
         size=version.size,
         modified=datetime.fromtimestamp(version.mtime_ns / 1e9 or time.time(), UTC),
