@@ -102,7 +102,7 @@ sorted(seen), sorted(os.listdir('watched/0'))
 
 def test_no_secret_reaches_the_volume_while_a_cell_reads_in_a_loop(project):
     watched = project.root / "watched"
-    watched.mkdir()
+    make(watched, "ordinary", text="hunter2")  # To show that the reader would notice.
     is_over = threading.Event()
 
     def keep_passes_coming():
@@ -126,7 +126,8 @@ def test_no_secret_reaches_the_volume_while_a_cell_reads_in_a_loop(project):
         finally:
             is_over.set()
             calls.join()
-    assert result.value == "([], ['.env', 'key', 'token.json'])"
+    (watched / "ordinary").unlink()
+    assert result.value == "(['watched/ordinary'], ['.env', 'key', 'token.json'])"
 
 
 def test_an_env_file_that_code_starts_and_the_user_fills_in_is_hidden(project):
