@@ -124,6 +124,12 @@ def test_the_settings_that_compose_cannot_say_are_applied_by_the_script(applianc
     assert alone.returncode == 1 and "Start with scripts/up" in alone.stderr
 
 
+def test_the_gateway_keeps_to_the_controllers_token(appliance):
+    other = ["-e", "CELLBLOCK_GATEWAY_TOKEN=other"]
+    command = ["exec", "-T", *other, "controller", "cellblock", "gateway", "status"]
+    assert "refused the token" in appliance.compose(*command, check=False).stderr
+
+
 def test_two_sessions_draw_different_numbers(box):
     code = "import numpy; numpy.random.random()"
     assert len({float(box.session().run(code).value) for _ in range(2)}) == 2

@@ -41,6 +41,21 @@ def test_a_direct_folder_is_the_hosts_own_and_a_data_folder_is_read_only(open_bo
     assert "Read-only" in box.bash("touch /data/in/x").text
 
 
+def test_a_link_in_the_way_of_a_direct_folder_stops_one_start_and_is_removed(open_box, place):
+    fill(place["workspace"], {"live/db/a": "1"})
+    box = open_box(preload=[], direct=["live/db"])
+    user = box.bash("id -u").stdout.strip()
+    with engine() as api:
+        [found] = api.containers(filters={"label": f"cellblock.workspace={place['workspace']}"})
+        swap = "cd /workspace && mv live moved && ln -s moved live"
+        subprocess.run(["docker", "exec", "-u", user, found["Id"], "sh", "-c", swap], check=True)
+        api.remove_container(found["Id"], force=True, v=True)
+    box = open_box(preload=[], direct=["live/db"])
+    with pytest.raises(CellblockError, match=r"(?s)ended as it started.*live was a link"):
+        box.warm_up()
+    assert box.bash("cat live/db/a").stdout == "1"
+
+
 def test_direct_dot_is_the_literal_mount_and_makes_no_copy(open_box, place):
     (place["workspace"] / "a").touch()
     box = open_box(preload=[], direct=["."])
