@@ -556,6 +556,21 @@ def test_a_rescue_is_told_at_whatever_step_its_caller_is_cancelled(world, is_in_
         assert result.state == "restored", turns
 
 
+def test_a_rescue_is_in_the_record_at_once_in_case_this_process_is_killed(world):
+    one = world.controller()
+    world.run(one, "s")
+    world.host.kernels["0"].rescue_copy = []
+    file, left_by_a_kill = RecordStore(one.settings).path("s", "."), {}
+
+    async def after_the_cells(*_):
+        left_by_a_kill.update(json.loads(file.read_text()))
+        return []
+
+    with mock.patch("cellblock.runs.service.refusal_notices", after_the_cells):
+        world.run(one, "s", "die")
+    assert (left_by_a_kill["state"], left_by_a_kill["running"]) == ("restored", False)
+
+
 def test_another_process_can_interrupt_a_first_call_that_waits_for_a_place(world):
     one = world.controller(max_sessions=1)
     world.begin(one, "a", "wait")

@@ -439,6 +439,7 @@ class Session:
                 self.add_notice(notice, "restored")
                 self._note_replacement()
                 self._become(SessionState.IDLE)
+                self.save()  # Were this process killed now, the kernel would pass for unharmed.
                 return
         if counts:
             record.deaths += 1
@@ -449,6 +450,7 @@ class Session:
         if self.state is SessionState.DEAD:
             await self.end()
         self.add_notice(losses.variables_lost(cause, no_rescue, record.checkpoints), "lost")
+        self.save()
 
     def _note_replacement(self) -> None:
         """The variables have been put back or reset, maybe before a call has run anything."""

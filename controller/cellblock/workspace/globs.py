@@ -40,7 +40,7 @@ class Globs:
         others = [name for name in self._names if name[0] in "*?[" and name[-1] in "*?[]"]
         self._others = re.compile("|".join(map(fnmatch.translate, others)) or "(?!)").match
 
-    def may_match(self, name: str) -> bool:
+    def _may_match(self, name: str) -> bool:
         """A quick test of a path's last name, which rules out nearly every file in a tree."""
         return (
             name in self._names
@@ -51,7 +51,7 @@ class Globs:
 
     def decide(self, parts: Parts) -> bool | None:
         """What the last glob that matches these folded names says, or None if none does."""
-        if parts and not self.may_match(parts[-1]):
+        if parts and not self._may_match(parts[-1]):
             return None
         return next((holds for pattern, holds in self._rules if _matches(pattern, parts)), None)
 

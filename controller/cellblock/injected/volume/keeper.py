@@ -51,20 +51,22 @@ class Keeper:
         self._identity = os.urandom(16).hex()
         self._unsent: dict[Wire, set[str]] = {}
 
-    def serve(self, first: socket.socket, door: int, accept: Callable[[], socket.socket]) -> None:
-        """Serve `first`, and what `accept` returns whenever `door` is readable, until it raises."""
+    def serve(
+        self, first: socket.socket, listener: int, accept: Callable[[], socket.socket]
+    ) -> None:
+        """Serve `first`, and what `accept` returns when `listener` is readable, until it raises."""
         os.umask(0)  # Modes come from the controller.
         self._unsent[Wire(first)] = set()
         rested = 0.0
         while True:
             wires = {wire.socket.fileno(): wire for wire in self._unsent}
             waiter, rest = select.poll(), rested - time.monotonic()
-            for descriptor in (door, *wires):
+            for descriptor in (listener, *wires):
                 waiter.register(descriptor, select.POLLIN)
             if rest <= 0 and self._trees and self._events.queue is not None:
                 waiter.register(self._events.queue, select.POLLIN)
             for descriptor, _ in waiter.poll(rest * 1000 if rest > 0 else None):
-                if descriptor == door:
+                if descriptor == listener:
                     with suppress(ConnectionError):
                         self._unsent[Wire(accept())] = set()
                 elif descriptor in wires:

@@ -2,7 +2,6 @@
 
 import os
 import stat
-from collections.abc import Iterator
 from typing import NamedTuple
 
 FILE, FOLDER, LINK, OTHER = "file", "folder", "symlink", "other"
@@ -86,11 +85,3 @@ class Listing:
     def children(self, folder: str) -> list[str]:
         """The paths directly in a folder, as a copy that outlasts changes to the listing."""
         return list(self._children.get(folder, ()))
-
-    def descendants(self, folder: str) -> Iterator[str]:
-        """The paths at any depth below a folder, each folder before what it holds."""
-        waiting = self.children(folder)
-        while waiting:
-            path = waiting.pop()
-            waiting += self.children(path)
-            yield path

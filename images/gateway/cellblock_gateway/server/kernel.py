@@ -57,14 +57,14 @@ class KernelHandle(Configurable):
         self._kill_at: float | None = None
 
     @property
-    def is_busy(self) -> bool:
+    def _is_busy(self) -> bool:
         """Whether the process is alive, and has a request that it has not finished."""
         return self.process.is_alive and bool(self.process.relay.unanswered)
 
     @property
     def is_overdue(self) -> bool:
         """Whether a cell has outrun its `kill_after`, as when its controller has gone."""
-        return self.is_busy and self._kill_at is not None and time.monotonic() > self._kill_at
+        return self._is_busy and self._kill_at is not None and time.monotonic() > self._kill_at
 
     @property
     def is_abandoned(self) -> bool:
@@ -74,7 +74,7 @@ class KernelHandle(Configurable):
 
     def model(self) -> KernelModel:
         """How it stands now, for the REST API."""
-        state = "busy" if self.is_busy else "idle"
+        state = "busy" if self._is_busy else "idle"
         return KernelModel(
             id=self.kernel_id,
             execution_state=state if self.process.is_alive else "dead",
@@ -126,7 +126,7 @@ class KernelHandle(Configurable):
 
     async def interrupt(self) -> None:
         """Send SIGINT, but only to a kernel that is busy, so that none waits for the next cell."""
-        if self.is_busy:
+        if self._is_busy:
             await self.process.send_signal(signal.SIGINT)
 
     async def checkpoint(self, name: str, *, is_for_new_session: bool = False) -> None:
@@ -193,5 +193,5 @@ class KernelHandle(Configurable):
         return report
 
     def _plan_rescue(self) -> None:
-        if self._options.rescue and not self.is_busy:
+        if self._options.rescue and not self._is_busy:
             self._rescue.plan(self.process.fork, self._options.position)

@@ -7,7 +7,8 @@ from contextlib import suppress
 
 from cellblock_gateway.channel import start_mark
 
-PIPE_SIZE = 1 << 19
+PIPE_SIZE = 512 << 10
+STDERR_PIPE_SIZE = 64 << 10  # It seldom carries much, and all pipes count against one quota.
 # No pipe holds more than this, so one read empties it and never cuts a marker in two.
 _scratch = memoryview(bytearray(1 << 20))
 
@@ -20,8 +21,9 @@ class Pipe:
         self.descriptor, self.write_end = os.pipe()
         os.set_blocking(self.descriptor, False)
         os.chmod(self.write_end, 0o622)  # Code, which is another user, opens it as /dev/stdout.
+        size = STDERR_PIPE_SIZE if name == "stderr" else PIPE_SIZE
         with suppress(PermissionError):  # Past the user's quota, the usual 64 KiB will do.
-            fcntl.fcntl(self.descriptor, fcntl.F_SETPIPE_SZ, PIPE_SIZE >> 3 * (name == "stderr"))
+            fcntl.fcntl(self.descriptor, fcntl.F_SETPIPE_SZ, size)
         self.at_marker = self.at_end = self.saw_a_start = False
         self._marker, self._start_mark = marker, start_mark(marker)
         self._rest = b""
