@@ -159,7 +159,7 @@ def test_a_death_is_reported_and_its_cell_never_runs_again(box, backend, file):
     result = box.run(f"import os; os.system('echo line >> {file.name}'); os._exit(7)")
     assert (result.status, result.state) == ("died", "lost")
     assert ("exit code 7" if backend == "docker" else "does not say why") in result.text
-    assert kernel.id not in box._bridge.wait_for(lambda: kernel.gateway.states([kernel.id]))
+    assert kernel.id not in box._bridge.wait_for(lambda: kernel.gateway.kernels([kernel.id]))
     after = box.run("1 + 1")
     assert (after.value, after.state) == ("2", "kept")
     assert file.read_text() == "line\n"

@@ -146,6 +146,17 @@ def test_a_killed_containers_writes_cross_and_a_removed_volume_is_filled_again(o
     assert snapshot(root) == before
 
 
+def test_a_volume_is_not_released_while_a_job_may_write(own_box, place):
+    uncrossed = workspace_records(Settings.load(**place)) / "uncrossed"
+    with own_box() as box:
+        job = box.jobs.start("sleep 100")
+    assert uncrossed.exists()
+    with own_box() as box:
+        box.jobs.get(job.id).kill()
+        box.run("1")
+    assert not uncrossed.exists()
+
+
 def test_a_missing_host_folder_refuses_calls_and_costs_nothing(own_box, place, tmp_path):
     root, box = place["workspace"], own_box()
     make(root, "kept", text="host")
@@ -229,9 +240,10 @@ def test_a_direct_folder_is_never_taken_for_a_copy(own_box, place):
     make(root, "sets/data/live", "sets/copied", text="host")
     box = own_box(direct=["sets/data"])
     assert box.bash("echo code > sets/data/new").changes == []
+    before = snapshot(root)
     box.bash("mv sets moved").raise_for_status()
-    assert sorted(os.listdir(root / "sets/data")) == ["live", "new"]
-    assert not (root / "moved/data/live").exists()
+    assert snapshot(root) == before
+    assert box.bash("ls . sets/data").stdout.split() == [".:", "sets", "sets/data:", "live", "new"]
 
 
 def test_large_files_cross_through_docker_exec(own_box, place):

@@ -9,6 +9,7 @@ import random
 import shutil
 import stat
 import time
+import traceback
 from contextlib import suppress
 
 import pytest
@@ -281,7 +282,8 @@ class Model:
             touched = {
                 path for path in now.keys() | after.keys() if now.get(path) != after.get(path)
             }
-            at_risk -= {now[path][1] for path in touched if path in now}
+            given_up = [content for path, content in files(now).items() if path in touched]
+            at_risk = {content for content in at_risk if not is_among(content, given_up)}
             at_risk |= {files(after)[path] for path in touched if path in files(after)}
             before = {p: v for p, v in before.items() if p not in touched}
             before |= {path: after[path] for path in touched if path in after}
@@ -425,8 +427,14 @@ def test_the_trees_converge_and_nothing_is_lost(tmp_path, seed):
 @pytest.mark.timeout(0)
 def test_for_as_long_as_asked(tmp_path):
     deadline = time.monotonic() + float(os.environ.get("SYNC_TEST_SECONDS", 40))
+    failed = []
     for seed in itertools.count(1000):
-        play(tmp_path / "pair", seed)
+        try:
+            play(tmp_path / str(seed), seed)
+        except AssertionError:
+            failed.append(seed)
+            traceback.print_exc(limit=-1)
         if time.monotonic() > deadline:
             break
     print(f"{seed - 999} seeds of {STEPS} steps each")
+    assert failed == []

@@ -40,6 +40,7 @@ class About:
     instance: str = ""  # New each time that it starts.
     capabilities: list[str] = field(default_factory=list)
     landlock: int = 0
+    is_in_use: bool = True  # Whether it has a kernel, a command or a job just now.
 
 
 @dataclass

@@ -175,7 +175,6 @@ class Engine:
             seconds_to_settle, has_raced = self._cross(entry, report, settle)
             if not has_raced:
                 break
-        self._look_at_volume(connect)  # For the mark that it has after our own edits.
         return seconds_to_settle
 
     def _survey(self) -> Survey:

@@ -14,7 +14,7 @@ from functools import partial
 from pathlib import Path
 
 from cellblock.errors import CellblockError, GatewayError, StorageError
-from cellblock.gateway.gateway import Gateway
+from cellblock.gateway.gateway import Gateway, read_about
 from cellblock.gateway.protocol import Capability
 from cellblock.models.files import Change
 from cellblock.models.notices import Notice
@@ -178,7 +178,7 @@ class Sync:
             self._workspace.rules.check_direct()
 
     async def close(self) -> None:
-        """Make a last pass if no kernel is left, within a deadline, and end the thread."""
+        """Make a last pass if no code is left, within a deadline, and end the thread."""
         engine = self._engine
         if engine is None:
             return
@@ -202,7 +202,7 @@ class Sync:
         gateway = self._gateway
         if "users" not in self._locks or not gateway or gateway.api.is_silent or not engine.volume:
             return
-        if not await gateway.all_kernels():
+        if not read_about(await gateway.api.request("GET", "/api/kernelspecs")).is_in_use:
             await self._last_pass(engine)
 
     async def finish_before_stop(self, find: Callable[[], Awaitable[Gateway | None]]) -> None:

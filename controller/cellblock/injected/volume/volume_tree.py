@@ -36,6 +36,7 @@ class VolumeTree(Tree):
         self.is_overfull = False  # Then the listing is incomplete, and `usage` is counted apart.
         self.usage = (0, 0)  # Bytes and entries.
         self.being_written: set[str] = set()
+        self._path = root
         self._mounted = [os.stat(path, dir_fd=self.root) for path in self.mounts]
 
     @property
@@ -58,6 +59,7 @@ class VolumeTree(Tree):
         root = os.fstat(self.root)
         if root.st_mode & 0o700 != 0o700 and root.st_uid == os.geteuid():
             os.fchmod(self.root, 0o755)
+        self._put_mounts_back()
         try:
             self.watch.touched |= self.being_written
             super().refresh()
@@ -79,6 +81,18 @@ class VolumeTree(Tree):
         if entry and entry.kind in (FILE, FOLDER) and entry.mode & bits != bits:
             with suppress(OSError):
                 os.chmod(name_of(path), entry.mode | bits, dir_fd=self.folder(parent_of(path)))
+
+    def _put_mounts_back(self) -> None:
+        """What code wrote where a direct folder used to be would never reach the host."""
+        for number, place in enumerate(self.mounts):
+            home = f"{self._path}/{parent_of(place)}"
+            with suppress(OSError, IndexError):
+                if "/" not in place or _mounts_under(self._path)[number] == place:
+                    continue
+                if os.path.lexists(home):  # Code has used the name for something else.
+                    os.rename(home, f"{home}.{os.urandom(4).hex()}")
+                os.makedirs(parent_of(home), 0o755, exist_ok=True)
+                os.rename(f"{self._path}/{parent_of(_mounts_under(self._path)[number])}", home)
 
     def _find_writers(self) -> set[str]:
         """A write through mmap raises no event, so files that are open for writing are tracked.

@@ -35,7 +35,7 @@ class Wire:
         connection.setblocking(True)  # Python's own timeouts would not apply to sendfile.
         for option in (socket.SO_RCVTIMEO, socket.SO_SNDTIMEO):
             connection.setsockopt(socket.SOL_SOCKET, option, struct.pack("ll", SILENT_SECONDS, 0))
-        connection.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 4 * CHUNK)
+        connection.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, CHUNK)
         self._outgoing = bytearray()
         self._buffer = memoryview(bytearray(CHUNK))
         self._unread = self._buffer[:0]

@@ -66,6 +66,7 @@ class KernelSpecs(KernelSpecManager):
             instance=INSTANCE,
             capabilities=list(protocol.Capability),
             landlock=linux.landlock_abi(),
+            is_in_use=Gateway.instance().kernel_manager.is_in_use,
         )
         spec = {"display_name": "Python 3", "language": "python", "argv": []}
         spec_with_metadata = spec | {"metadata": {protocol.METADATA_KEY: asdict(about)}}
