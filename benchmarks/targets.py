@@ -4,11 +4,22 @@ from collections.abc import Awaitable, Callable
 from statistics import mean
 from typing import Any
 
-from measures import calls, checkpoints, commands, failures, memory, notebooks, output, starts
+from measures import (
+    calls,
+    checkpoints,
+    commands,
+    failures,
+    memory,
+    notebooks,
+    output,
+    starts,
+    workspace,
+)
 from rows import Figure, Row, p99
 from trials import Trial
 
 PEERS = ["stock", "stock, no rate limit", "autogen", "llm-sandbox"]
+WORKSPACES = "cellblock, workspaces"
 MIB = 1 << 20
 WITHIN_A_TENTH = 1 / 1.1
 # Ten times the size may take a quarter longer for each byte.
@@ -86,6 +97,22 @@ def checkpoint_row(title: str, series: str, under: float) -> Row:
                [of("dill", checkpoints.dill_round_trip)], 5, under)
 
 
+def unchanged_row(files: int) -> Row:
+    copy, direct = (of(WORKSPACES, workspace.calls, files, series=kind) for kind in workspace.KINDS)
+    return Row("workspace", f"`print(1)` with {files:,} files, against `direct`",
+               copy, [direct], 1 / 1.15)
+
+
+def start_rows(what: str, files: int, mebibytes: int) -> list[Row]:
+    first, later, cp = (of(WORKSPACES, workspace.first_start, files, mebibytes, series=series)
+                        for series in ("first", "later", "cp"))
+    return [
+        Row("workspace", f"What {what} adds to a first start, against `cp -a`",
+            first, [cp], 1 / 1.5),
+        Row("workspace", "The same for a later start", later),
+    ]
+
+
 FEATURES = [
     Row("sync", "`print(1)` through the synchronous SDK",
         of("cellblock", commands.sync_round_trip), STOCK_PRINT, 15),
@@ -121,5 +148,14 @@ FEATURES = [
     Row("rescue", "`print(1)` with rescue on, against off",
         of("cellblock", calls.rescue_on_and_off, series="on"),
         [of("cellblock", calls.rescue_on_and_off, series="off")], WITHIN_A_TENTH),
+    unchanged_row(5000),
+    unchanged_row(100_000),
+    Row("workspace", "What the copy adds to a call that rewrites a small file",
+        of(WORKSPACES, workspace.calls, 5000, series="write"), under=0.005),
+    *start_rows("a project of 5,000 files", 5000, 0),
+    *start_rows("a file of 2 GiB", 0, 2048),
+    Row("workspace", "Appending a line to a 1 GiB log", of("cellblock", workspace.append)),
+    Row("workspace", "Copying that log and appending, largest growth of a process",
+        of("cellblock", workspace.append, series="growth"), under=64 * MIB, unit="bytes"),
 ]
 # fmt: on

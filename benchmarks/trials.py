@@ -28,6 +28,7 @@ CONTENDERS: dict[str, Callable[[], Contender] | None] = {
     "stock, no rate limit": partial(Stock, NO_RATE_LIMIT),
     "autogen": AutoGen,
     "llm-sandbox": LlmSandbox,
+    "cellblock, workspaces": None,  # These measures open sandboxes of their own.
     "nbformat": None,
     "jupyter execute": None,
     "dill": None,
