@@ -1,5 +1,6 @@
 """The engine and the keeper, case by case. test_sync_property.py mixes the cases at random."""
 
+import errno
 import json
 import mmap
 import os
@@ -242,6 +243,16 @@ def test_more_changes_than_inotify_can_queue_all_cross(pair_with):
     make(pair.host, "last", text="after the overflow")
     pair.step(only_for_host=True)
     assert texts(pair.volume)["last"] == "after the overflow"
+
+
+def test_a_change_that_cannot_be_made_is_reported_until_it_can(pair_with):
+    pair = pair_with("folder/a")
+    shutil.rmtree(pair.volume / "folder")
+    # A folder under a draft's name is never listed and never swept, so it is always in the way.
+    (obstacle := pair.host / "folder/.cellblock-0.new.tmp").mkdir()
+    assert pair.step().not_saved == {"folder": os.strerror(errno.ENOTEMPTY)}
+    obstacle.rmdir()
+    assert pair.step().crossed == {"folder": "deleted"}
 
 
 def test_a_later_start_copies_nothing(pair_with):

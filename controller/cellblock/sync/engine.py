@@ -15,11 +15,13 @@ from cellblock.injected.volume.listing import FOLDER, is_file, name_of, parent_o
 from cellblock.injected.volume.tree import look_up
 from cellblock.injected.volume.wire import Broken
 from cellblock.settings import Settings
-from cellblock.sync.crossing import Crossing
 from cellblock.sync.fates import HOST_WINS, Fate, plan
+from cellblock.sync.fetcher import Fetcher
 from cellblock.sync.host import HostEditor, HostTree, parts_of
+from cellblock.sync.ledger import Ledger
 from cellblock.sync.record import NEVER_SEEN, UNKNOWN, Agreed, Record, Terms
 from cellblock.sync.report import Report
+from cellblock.sync.sender import Sender
 from cellblock.sync.survey import Survey
 from cellblock.sync.volume import Usage, Volume
 from cellblock.workspace import Workspace, history, secret_content
@@ -172,7 +174,9 @@ class Engine:
             self._sweep(entry)
             if not self._pending:
                 return 0
-            seconds_to_settle, has_raced = self._cross(entry, report, settle)
+            seconds_to_settle, has_raced = self._cross(
+                entry, report, settle, attempt == ATTEMPTS - 1
+            )
             if not has_raced:
                 break
         return seconds_to_settle
@@ -193,7 +197,9 @@ class Engine:
         }
         return not self._pending
 
-    def _cross(self, entry: history.Entry, report: Report, settle: float) -> tuple[float, bool]:
+    def _cross(
+        self, entry: history.Entry, report: Report, settle: float, is_last_attempt: bool
+    ) -> tuple[float, bool]:
         """Returns the seconds that new files still need, and whether to try again at once."""
         report.not_saved, report.not_sent = {}, {}
         survey = self._survey()
@@ -207,16 +213,22 @@ class Engine:
             crosses = (Fate.FETCH, Fate.HOLD)
             postponed.update(p for p in fates if fates[p] in crosses and p in survey.in_volume)
         self._pending.update(fates)
-        crossing = Crossing(survey, self._workspace, entry, report, self._umask)
+        ledger = Ledger(survey, self._workspace.held, report, is_last_attempt)
+        fetcher = Fetcher(survey, ledger, self._workspace, entry, self._umask)
+        sender = Sender(survey, ledger, self._workspace)
         try:
-            crossing.carry_out({path: fates[path] for path in fates.keys() - postponed})
+            _carry_out(
+                {p: fates[p] for p in fates.keys() - postponed}, survey, ledger, fetcher, sender
+            )
         finally:
-            self._read_held(in_any_case=crossing.has_touched_held)
-        left = postponed | crossing.unfinished.keys()
+            survey.host.tree.release()
+            ledger.record()
+            self._read_held(in_any_case=ledger.has_touched_held)
+        left = postponed | ledger.unfinished.keys()
         unshown = [path for path in self._held if path not in left and self._is_unshown(path)]
-        crossing.show_held({path: self._held[path] for path in unshown})
-        self._pending = postponed | crossing.unfinished.keys()
-        return max(settling.values(), default=0), any(map(is_race, crossing.unfinished.values()))
+        sender.show_held({path: self._held[path] for path in unshown})
+        self._pending = postponed | ledger.unfinished.keys()
+        return max(settling.values(), default=0), any(map(is_race, ledger.unfinished.values()))
 
     def _settling(self, fates: dict[str, Fate], survey: Survey, settle: float) -> dict[str, float]:
         """An editor writes a secret under a name of its own making, and then renames it."""
@@ -348,6 +360,26 @@ class Engine:
             return False
         is_folder = change.version is not None and change.version.kind == FOLDER
         return self._workspace.rules.of(parts_of(path), is_folder) in (Rule.ORDINARY, Rule.REVIEW)
+
+
+def _carry_out(
+    fates: dict[str, Fate], survey: Survey, ledger: Ledger, fetcher: Fetcher, sender: Sender
+) -> None:
+    having: dict[Fate, list[str]] = {fate: [] for fate in Fate}
+    for path in sorted(fates):
+        having[fates[path]].append(path)
+    for path in having[Fate.IGNORE]:
+        if path in survey.record.agreed:
+            ledger.agreed[path] = NEVER_SEEN
+    for path in (*having[Fate.AGREE], *having[Fate.STAY]):
+        ledger.agree(path)
+    fetcher.fetch(having[Fate.FETCH])
+    fetcher.hold(having[Fate.HOLD])
+    saved = [path for path in having[Fate.CONFLICT] if fetcher.save_conflict(path)]
+    sender.send(sorted([*having[Fate.SEND], *having[Fate.UNDO], *saved]))
+    ledger.report.stayed.update(survey.in_volume.keys() & having[Fate.STAY])
+    ledger.report.conflicts.update(set(saved) - ledger.unfinished.keys())
+    ledger.report.undone.update(set(having[Fate.UNDO]) - ledger.unfinished.keys())
 
 
 def _differing(one: dict[str, HeldChange], other: dict[str, HeldChange]) -> Iterable[str]:

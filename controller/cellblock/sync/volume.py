@@ -146,7 +146,7 @@ def _entry(fields: Any) -> Entry | None:
         entry.kind in (FILE, FOLDER, LINK, OTHER)
         and 0 <= entry.mode <= 0o777
         and 0 <= entry.size < 1 << 63
-        and abs(entry.modified) < 1 << 92
+        and -(1 << 63) <= entry.modified // 10**9 < 1 << 63
         and (entry.kind == LINK) == bool(entry.target)
         and (not entry.target or len(_text(entry.target)) <= MAX_TARGET_BYTES)
     )
