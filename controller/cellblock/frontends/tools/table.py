@@ -14,7 +14,7 @@ Operation = ops.Operation[Any, Any]
 
 # The arguments that are not called what their request calls them.
 FIELDS = {"notebook_path": "path"}
-# A model guesses these from their names, or has read of them in the `python` tool's description.
+# A model guesses these from their names, or has read of them in a tool's description.
 UNDESCRIBED = (
     "files",
     "cwd",
@@ -27,6 +27,11 @@ UNDESCRIBED = (
     "to_index",
     "input",
     "cursor",
+    "cell_type",
+    "count",
+    "name",
+    "outline",
+    "parameters",
 )
 
 
@@ -202,6 +207,7 @@ def _plain(schema: dict[str, Any], models: dict[str, Any]) -> dict[str, Any]:
     plain = {key: schema[key] for key in kept if key in schema}
     if "items" in schema:
         plain["items"] = _plain(schema["items"], models)
+        plain["items"].pop("description", None)  # A class's docstring, which is for programmers.
     if "properties" in schema:
         plain["properties"] = {k: _plain(v, models) for k, v in schema["properties"].items()}
     return plain
