@@ -12,6 +12,7 @@ from cellblock.backends.docker.render import (
 )
 from cellblock.settings import XCSH_VARIABLES, Settings
 from cellblock.workspace import MOUNT_POINT
+from cellblock.workspace.opener import WORKSPACE_ALIAS
 
 PORT = 8750
 # The checkout's images/ folder, in the controller. The mount tells it where the checkout is.
@@ -89,10 +90,10 @@ def additions(
     """What `SCRIPTED_SETTINGS` add to `document`. The paths are the host's, and are resolved."""
     container = spec.gateway(settings, direct, data)
     volumes = [_mount(mount) for mount in container.mounts]
-    alias_is_gone = spec.WORKSPACE_ALIAS not in spec.workspace_places(data)
-    if alias_is_gone and all(mount.target != spec.WORKSPACE_ALIAS for mount in container.mounts):
+    alias_is_gone = WORKSPACE_ALIAS not in spec.workspace_places(data)
+    if alias_is_gone and all(mount.target != WORKSPACE_ALIAS for mount in container.mounts):
         # A second file can replace a mount, but not take it away.
-        volumes.append({"type": "tmpfs", "target": spec.WORKSPACE_ALIAS, "tmpfs": {"size": 4096}})
+        volumes.append({"type": "tmpfs", "target": WORKSPACE_ALIAS, "tmpfs": {"size": 4096}})
     gateway = {
         "environment": container.environment,
         "volumes": volumes,

@@ -13,12 +13,12 @@ from cellblock.errors import InvalidSetting, Refused
 from cellblock.gateway.protocol import OUTBOX
 from cellblock.settings import Settings
 from cellblock.workspace import MOUNT_POINT
+from cellblock.workspace.opener import WORKSPACE_ALIAS, is_alias_free
 
 GATEWAY_UID = 60999  # As in the image, where only this user may enter /run/cellblock.
 SOCKET = PurePosixPath("/run/cellblock/socket/gateway.sock")
 EGRESS_FOLDER = "/run/cellblock/egress"  # The proxy's sockets.
 DATA_ROOTS = ("/data", "/mnt")
-WORKSPACE_ALIAS = "/mnt/data"  # Where models look for their files, out of habit.
 # /private has a folder for each session, and cannot be listed.
 SCRATCH_MODES = {"/tmp": 0o1777, "/home/user": 0o777, "/private": 0o1333}
 
@@ -114,10 +114,9 @@ def gateway(
 
 def workspace_places(data: Sequence[HostFolder]) -> list[str]:
     """Where code finds the workspace. The alias is a mount, since `find` follows no link."""
-    for folder in data:
-        if folder.target == "/mnt" or PurePosixPath(folder.target).is_relative_to(WORKSPACE_ALIAS):
-            return [str(MOUNT_POINT)]
-    return [str(MOUNT_POINT), WORKSPACE_ALIAS]
+    if is_alias_free(folder.target for folder in data):
+        return [MOUNT_POINT, WORKSPACE_ALIAS]
+    return [MOUNT_POINT]
 
 
 def proxy(settings: Settings) -> ContainerSpec:

@@ -14,7 +14,7 @@ from cellblock.models import operations as ops
 from cellblock.models.base import Done, Nothing
 from cellblock.models.gateways import Description, GatewayStatus
 from cellblock.sanitiser import sanitise
-from cellblock.workspace.opener import shown
+from cellblock.workspace.opener import WORKSPACE_ALIAS, shown
 
 
 @handles(ops.DESCRIBE)
@@ -46,6 +46,7 @@ async def _describe(parts: Parts, _: Nothing) -> Description:
         read_only=list(read_only),
         review=list(review),
         direct=[shown(folder) for folder in parts.workspace.rules.direct],
+        workspace_alias=WORKSPACE_ALIAS if contained and parts.workspace.has_alias else None,
         packages=settings.packages,
         memory=settings.memory if settings.backend == "docker" else None,
         helpers=prelude.describe_helpers(),

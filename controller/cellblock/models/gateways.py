@@ -36,6 +36,7 @@ class Description(Response):
     review: list[str] = Field([], description="Top-level paths whose changes are held; at most 20.")
     direct: list[str] = Field([], description="Folders that are mounted as they are.")
     read_only: list[str] = Field([], description="Paths that code cannot change; at most 20.")
+    workspace_alias: str | None = Field(None, description="Where else code finds /workspace.")
     packages: list[str] = Field([], description="Those that the settings add to the image.")
     memory: int | None = Field(None, description="Bytes, for all sessions together.")
     helpers: str

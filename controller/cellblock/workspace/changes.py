@@ -44,6 +44,7 @@ class Changes:
     def __init__(self, workspace: Workspace) -> None:
         self._root, self._rules = workspace.root, workspace.rules
         self._history, self._held = workspace.history, workspace.held
+        self._without_alias = workspace.without_alias
         self._saved = SavedChanges(workspace.history)
 
     def history(self, request: HistoryRequest) -> FileHistory:
@@ -257,7 +258,7 @@ class Changes:
 
     def _parts(self, name: str) -> Parts:
         """A path as the history has it. It may be gone, so no symlink is followed."""
-        inside = within(self._root, name)
+        inside = within(self._root, self._without_alias(name))
         path = os.path.normpath(name if inside is None else inside)
         if path.split("/")[0] in ("", ".."):
             raise Refused(f"{name} leads outside the workspace. Use a path inside it.")

@@ -8,14 +8,15 @@ import errno
 import os
 import re
 import stat
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 from typing import BinaryIO
 
 from cellblock.errors import InvalidRequest, NotFound, Refused, StorageError
 
 MOUNT_POINT = "/workspace"
+WORKSPACE_ALIAS = "/mnt/data"  # Where models look for their files, out of habit.
 MAX_DEPTH = 64
 MAX_LINKS = 40
 
@@ -134,6 +135,13 @@ def within(root: Path, path: str) -> str | None:
         if f"{path}/".startswith(f"{prefix}/"):
             return path[len(prefix) + 1 :]
     return None
+
+
+def is_alias_free(mount_targets: Iterable[str]) -> bool:
+    """Whether folders that are mounted at these places leave `WORKSPACE_ALIAS` to the workspace."""
+    targets = map(PurePosixPath, mount_targets)
+    alias = PurePosixPath(WORKSPACE_ALIAS)
+    return not any(target == alias.parent or target.is_relative_to(alias) for target in targets)
 
 
 def shown(parts: Parts) -> str:

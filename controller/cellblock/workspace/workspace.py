@@ -31,9 +31,11 @@ from cellblock.workspace.held import Draft, Held
 from cellblock.workspace.history import History
 from cellblock.workspace.host_rules import HostRules
 from cellblock.workspace.opener import (
+    WORKSPACE_ALIAS,
     Parts,
     Place,
     explained,
+    is_alias_free,
     locate,
     open_file,
     open_folder,
@@ -55,6 +57,8 @@ class Workspace:
     def __init__(self, settings: Settings) -> None:
         self.root = settings.workspace
         self._settings = settings
+        mount_targets = (entry.partition(":")[2] for entry in settings.mounts)
+        self.has_alias = settings.backend != "local" and is_alias_free(mount_targets)
         if not os.path.isdir(self.root):
             fault = "is not a folder" if os.path.lexists(self.root) else "does not exist"
             raise InvalidSetting(
@@ -99,6 +103,20 @@ class Workspace:
             if not stat.S_ISDIR(status.st_mode):
                 raise InvalidRequest(f"cwd {cwd} is not a folder.")
             return place.path
+
+    def is_elsewhere(self, path: str) -> bool:
+        """Whether it is absolute and outside the workspace, however that may be spelled."""
+        if not path.startswith("/"):
+            return False
+        spellings = self.without_alias(path), os.path.realpath(path)
+        return all(within(self.root, each) is None for each in spellings)
+
+    def without_alias(self, path: str) -> str:
+        """The path, with the root in place of /mnt/data if the sandbox has the workspace there."""
+        is_aliased = self.has_alias and f"{path}/".startswith(f"{WORKSPACE_ALIAS}/")
+        if is_aliased and within(self.root, path) is None:  # The host's folder may be there too.
+            return f"{self.root}{path.removeprefix(WORKSPACE_ALIAS)}"
+        return path
 
     def open(self, ref: FileRef) -> BinaryIO:
         """Open a file for reading. A hidden one reads as empty, as it does in the sandbox."""
@@ -300,7 +318,7 @@ class Workspace:
                 with explained(path):
                     if os.path.realpath(above) == str(self.root):
                         return str(self.root / Path(path).relative_to(above))
-        return path
+        return self.without_alias(path)
 
 
 def _as_text(parts: Parts) -> str:

@@ -70,8 +70,10 @@ def _surroundings(sandbox: Description) -> str:
         return "The gateway has not answered, so this may be no sandbox: take care with files."
     if not sandbox.contained:
         return "This is NOT a sandbox: code has its host's files and network, so take care."
+    alias = f" (also {sandbox.workspace_alias})" if sandbox.workspace_alias else ""
     facts = [
-        "This is a sandbox. The user's files are in /workspace, and `cwd` is a folder there.",
+        "This is a sandbox.",
+        f"The user's files are in /workspace{alias}, and `cwd` is a folder there.",
         "/tmp and ~ are writable too, until the sandbox stops.",
     ]
     if sandbox.read_only:
