@@ -3,6 +3,7 @@
 import asyncio
 import random
 from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import pytest
 
@@ -53,6 +54,7 @@ def test_nothing_is_sanitised_and_arguments_stay_text(either):
         ("kill -SEGV $$", 139),
         ("yes | head -1; exit ${PIPESTATUS[0]}", 141),
         (["no-such-program"], 127),
+        ([""], 127),
         (["/etc/passwd"], 126),
     ],
 )
@@ -71,6 +73,14 @@ def test_it_has_its_cwd_and_env_and_sees_the_workspace_both_ways(box, shared):
     assert box.exec(["pwd"], cwd="/tmp").stdout == b"/tmp\n"
     with pytest.raises(errors.NotFound):
         box.exec(["true"], cwd="missing")
+
+
+def test_a_command_past_the_limit_is_refused_and_one_that_cannot_begin_says_why(box):
+    with pytest.raises(errors.TooLarge, match="1 MiB"):
+        box.exec(["true", *["x" * 100_000] * 200])
+    assert box.exec(["true", *["\x01" * 100_000] * 10]).ok
+    done = box.exec(["true"], cwd="/tmp/missing")
+    assert done.exit_code == 126 and b"/tmp/missing: No such file" in done.stderr
 
 
 def test_it_is_confined_as_a_kernel_is(box):
@@ -148,3 +158,13 @@ def test_files_reach_any_path_that_code_can(either):
     ):
         with pytest.raises(errors.Refused):
             refused()
+    with pytest.raises(errors.Refused):
+        either.files.get("/tmp/new folder/$x.bin", entry=1)
+
+
+@pytest.mark.parametrize("blocks", [0, 8])
+def test_an_upload_whose_source_fails_raises_that_and_leaves_nothing(box, blocks):
+    reads = [*[bytes(1 << 20)] * blocks, errors.TooLarge("The source broke.")]
+    with pytest.raises(errors.TooLarge, match="source broke"):
+        box.files.put("/tmp/failed/file", mock.Mock(**{"read.side_effect": reads}))
+    assert box.exec("ls -A /tmp/failed").stdout == b""

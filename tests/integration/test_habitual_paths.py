@@ -35,6 +35,17 @@ def test_mnt_data_is_the_workspace(box, shared):
     assert (shared["workspace"] / name).read_text() == "hi\n"
 
 
+def test_the_hosts_tools_take_mnt_data_for_the_workspace(box, shared):
+    name = secrets.token_hex(4)
+    assert box.files.put(f"/mnt/data/{name}/a", "hi\n").path == f"{name}/a"
+    assert "+hi" in box.files.diff(path=f"/mnt/data/{name}/a")
+    with box.session(cwd=f"/mnt/data/{name}") as session:
+        assert session.bash("cat a").stdout == "hi\n"
+    box.notebooks.create(f"/mnt/data/{name}/n.ipynb")
+    assert (shared["workspace"] / name / "n.ipynb").exists()
+    assert "/mnt/data" in box.tools.definitions()[0]["description"]
+
+
 def test_mnt_data_hides_what_the_workspace_does(open_box, place):
     (place["workspace"] / ".env").write_text("KEY=secret")
     result = open_box(preload=[]).bash("ls -d /mnt/data; cat /mnt/data/.env")
@@ -47,6 +58,8 @@ def test_mounts_may_put_something_else_at_mnt_data(open_box, place, tmp_path):
     (tmp_path / "sets/theirs").touch()
     box = open_box(preload=[], mounts=[f"{tmp_path}/sets:/mnt/data"])
     assert box.bash("ls /mnt/data; ls /workspace").stdout == "theirs\nmine\n"
+    assert [file.path for file in box.files.list("/mnt/data")] == ["/mnt/data/theirs"]
+    assert "/mnt/data" not in box.tools.definitions()[0]["description"]
 
 
 def test_the_root_can_be_listed(box):

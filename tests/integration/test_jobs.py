@@ -5,6 +5,9 @@ import json
 import re
 import subprocess
 import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 from unittest import mock
 
 import pytest
@@ -88,6 +91,20 @@ def test_its_files_arrive_while_it_runs_and_its_artifacts_at_the_end(box, shared
     assert [box.artifacts.read(each.id) for each in job.report.artifacts] == ["kept\n"]
 
 
+def test_what_a_call_writes_beside_a_job_is_the_calls_in_the_history(box, shared):
+    job = box.jobs.start(["cat"])
+    job.write("followed\n")
+    read_until(job, "followed")
+    code = "touch beside; until [ -e crossed ]; do sleep 0.05; done"
+    with ThreadPoolExecutor(1) as thread:
+        call = thread.submit(box.bash, code)
+        eventually((shared["workspace"] / "beside").exists)
+        (shared["workspace"] / "crossed").touch()
+        assert call.result().ok
+    job.kill()
+    assert "touch beside" in box.files.history()[0].summary
+
+
 def test_cells_keep_their_session_busy_and_leave_it_their_variables(box, shared):
     with box.session("fitting") as session:
         session.run("start = 40")
@@ -113,6 +130,17 @@ def test_cells_of_an_unnamed_session_outlive_their_sandbox(box, shared):
     box.exec(["touch", "/tmp/left"])
     job = box.jobs.get(job_id)
     assert job.wait(20) and (job.exit_code, job.read()) == (0, "second cell\n")
+
+
+def test_the_files_of_cells_are_stored_though_their_kernel_ends_with_them(box, shared):
+    save = "import os; open(os.environ['ARTIFACTS'] + '/{}', 'w').write('kept')".format
+    box.run(save("earlier.txt"))
+    with Sandbox(**shared, kernel_mode="per-call") as leaving:
+        one_off = leaving.start(["import time; time.sleep(0.5)", save("a.txt")]).id
+    for job in (box.jobs.get(one_off), box.start(save("a.txt"))):
+        assert job.wait(20)
+        [file] = job.report.artifacts
+        assert (file.name, box.artifacts.read(file.id)) == ("a.txt", "kept")
 
 
 def test_an_interrupt_stops_a_job_of_cells_and_a_crash_is_told(box, shared):
@@ -194,3 +222,50 @@ def test_stopping_the_gateway_ends_a_job_and_keeps_its_output(open_box):
     box.stop_gateway()
     assert job.read() == "before\n" and job.report.status == "died"
     assert job.report.notices[0].fields == {"cause": "gateway_ended"}
+
+
+def test_a_server_that_stops_answers_those_who_wait_and_leaves_the_job_running(box, shared):
+    job = box.jobs.start(["cat"])
+    with ThreadPoolExecutor(1) as thread, ExitStack() as until_answered:
+        with serving(shared) as server:
+            remote = until_answered.enter_context(Sandbox.connect(server.url, TOKEN))
+            waiting = thread.submit(remote.jobs.get(job.id).wait)
+            remote.jobs.get(job.id).write("the wait has been sent\n")
+            read_until(job, "sent")
+        assert "The job goes on" in str(waiting.exception(60))
+    assert job.running
+    job.kill()
+
+
+def test_a_job_stays_under_the_lists_that_it_was_started_with(open_box, place):
+    wait = "import os, time\nwhile not os.path.exists('/tmp/go'): time.sleep(0.05)\nprint(6 * 7)"
+    lax = open_box(preload=[])
+    lax.notebooks.create("n.ipynb")
+    lax.notebooks.edit("n.ipynb", "insert", content=wait)
+    before = (place["workspace"] / "n.ipynb").read_bytes()
+    strict = {**place, "preload": [], "review": ["n.ipynb"]}
+    with Sandbox(**strict) as box:
+        notebook = box.notebooks.start("n.ipynb").id
+        command = box.jobs.start("echo kept; sleep 1; touch /tmp/go; cat").id
+    job = lax.jobs.get(notebook)
+    assert job.wait(60) and codes(job) == ["notebook_saved", "files_held"]
+    assert (place["workspace"] / "n.ipynb").read_bytes() == before
+
+    lax.stop_gateway()
+    with pytest.raises(errors.Conflict, match="review"):
+        lax.jobs.get(command)
+    assert open_box(**strict).jobs.get(command).read() == "kept\n"
+
+
+@pytest.mark.slow
+def test_what_a_job_leaves_waits_for_a_controller_past_the_gateways_idle_timeout(open_box, place):
+    limits = {"preload": [], "gateway_idle_timeout": 1}
+    with Sandbox(**place, **limits) as leaving:
+        job_id = leaving.jobs.start("sleep 2; echo kept > $ARTIFACTS/a.txt").id
+    assert list(place["home"].glob("volumes/*/uncrossed"))  # Or the volume might be removed.
+    box = open_box(**limits)
+    never = time.monotonic() + 14  # A new gateway has ten seconds of grace.
+    eventually(lambda: not box.gateway_status().running or time.monotonic() > never, 60)
+    job = box.jobs.get(job_id)
+    assert job.wait(20)
+    assert [box.artifacts.read(each.id) for each in job.report.artifacts] == ["kept\n"]

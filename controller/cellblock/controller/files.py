@@ -6,7 +6,6 @@ from functools import partial
 from cellblock.cancellation import to_the_end
 from cellblock.controller.parts import Parts
 from cellblock.controller.table import handles
-from cellblock.jobs.paths import is_elsewhere
 from cellblock.models import operations as ops
 from cellblock.models.artifacts import ArtifactRef
 from cellblock.models.files import (
@@ -17,6 +16,7 @@ from cellblock.models.files import (
     FileHistory,
     FileList,
     FileRef,
+    FileSource,
     HeldPaths,
     HistoryRequest,
     UndoRequest,
@@ -60,6 +60,9 @@ async def _discard_files(parts: Parts, request: HeldPaths) -> Changed:
 
 
 def is_in_the_sandbox(parts: Parts, ref: ArtifactRef | FileRef) -> bool:
-    """With no sandbox, a path outside the workspace goes on, to be refused."""
-    has_sandbox = parts.settings.backend != "local"
-    return has_sandbox and isinstance(ref, FileRef) and is_elsewhere(ref.path, parts.workspace)
+    """Whether it names a file of the sandbox's own. With no sandbox, or for a version in the
+    history, a path outside the workspace goes on, to be refused."""
+    is_saved_version = isinstance(ref, FileSource) and ref.entry is not None
+    if parts.settings.backend == "local" or is_saved_version:
+        return False
+    return isinstance(ref, FileRef) and parts.workspace.is_elsewhere(ref.path)

@@ -17,7 +17,7 @@ from cellblock.models.notebooks import (
     NotebookView,
     SessionExport,
 )
-from cellblock.models.notices import Notice, WithNotices
+from cellblock.models.notices import WithNotices
 from cellblock.output.events import EventBuffer
 from cellblock.runs.service import Destination
 
@@ -84,9 +84,10 @@ async def notebook_runner(
 
 
 async def _saying_if_held(parts: Parts, saved: SavedT) -> SavedT:
-    if await asyncio.to_thread(parts.workspace.held.get, tuple(saved.path.split("/"))):
-        text = "The notebook is held for review: the user's folder gets it once they apply it."
-        saved.text = f"{saved.text.rstrip()}\n{text}"
+    from cellblock.notebook.store import held_notices
+
+    for notice in await asyncio.to_thread(held_notices, parts.workspace, saved.path):
+        saved.text = f"{saved.text.rstrip()}\n{notice}"
         if isinstance(saved, WithNotices):
-            saved.notices.append(Notice("files_held", text, paths=[saved.path], count=1))
+            saved.notices.append(notice)
     return saved

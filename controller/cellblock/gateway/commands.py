@@ -1,6 +1,7 @@
 """The routes by which a gateway runs commands and jobs."""
 
 import asyncio
+import time
 from collections.abc import AsyncGenerator, AsyncIterable
 from contextlib import suppress
 from dataclasses import asdict
@@ -17,6 +18,7 @@ from cellblock.gateway.gateway import parse
 from cellblock.gateway.protocol import Ending, ExecRequest, JobModel, JobRequest
 
 STOP_SECONDS = 5
+KILL_AGAIN_SECONDS = 0.02
 EXEC = "/api/cellblock/exec"
 
 
@@ -27,28 +29,35 @@ class Exec:
 
     def __init__(self, api: Api, request: ExecRequest) -> None:
         self._api, self._request = api, request
+        self._is_over = False
+        self._input_failure: Exception | None = None
 
     async def run(self, stdin: AsyncIterable[bytes]) -> AsyncGenerator[tuple[bytes, bytes], None]:
         """Each block with its stream, `STDOUT` or `STDERR`. If the generator is closed early, the
-        command is killed before that returns. Raises `GatewayError`."""
+        command is killed before that returns. Raises `GatewayError`, or what `stdin` raised."""
         socket = await self._api.open_socket(EXEC, REQUEST_SECONDS)
         sending = asyncio.create_task(self._send(socket, stdin))
         try:
             while message := await self._receive(socket):
                 yield message
-            if sending.done():
-                sending.result()
+            if self._input_failure:
+                raise self._input_failure
         except (asyncio.CancelledError, GeneratorExit):
             await to_the_end(self._stop(socket))
             raise
         finally:
+            self._is_over = True
             sending.cancel()
             socket.transport.abort()
 
     async def kill(self) -> None:
-        """The output then ends by itself."""
-        with suppress(GatewayError):  # It has ended already.
-            await self._api.request("DELETE", f"{EXEC}/{self._request.id}", seconds=STOP_SECONDS)
+        """The output then ends by itself. A kill that overtakes its command is sent again."""
+        path, deadline = f"{EXEC}/{self._request.id}", time.monotonic() + STOP_SECONDS
+        while not self._is_over and time.monotonic() < deadline:
+            with suppress(GatewayError):  # It has not begun, or has ended already.
+                await self._api.request("DELETE", path, seconds=STOP_SECONDS)
+                return
+            await asyncio.sleep(KILL_AGAIN_SECONDS)
 
     async def _send(self, socket: ClientConnection, stdin: AsyncIterable[bytes]) -> None:
         try:
@@ -59,9 +68,9 @@ class Exec:
             await socket.send(b"")
         except ConnectionClosed:
             pass  # The reader reports it.
-        except Exception:
+        except Exception as error:
+            self._input_failure = error
             await self.kill()  # It must not take what it has read for the whole.
-            raise
 
     async def _receive(self, socket: ClientConnection) -> tuple[bytes, bytes] | None:
         try:
@@ -80,11 +89,13 @@ class Exec:
         return None
 
     async def _stop(self, socket: ClientConnection) -> None:
-        await self.kill()
+        killing = asyncio.create_task(self.kill())
         with suppress(GatewayError, TimeoutError):
             async with asyncio.timeout(STOP_SECONDS):
                 while await self._receive(socket):
                     pass
+        self._is_over = True
+        await killing
 
 
 class GatewayJob:

@@ -9,14 +9,19 @@ from pathlib import PurePosixPath
 
 from cellblock.audit import AuditLog
 from cellblock.backends import Backend
-from cellblock.errors import InvalidRequest, Refused
+from cellblock.errors import InvalidRequest, Refused, TooLarge
 from cellblock.gateway import protocol
 from cellblock.gateway.commands import Exec
 from cellblock.gateway.gateway import Gateway
 from cellblock.gateway.protocol import Capability, Cause, Command
 from cellblock.jobs.endings import status_of
-from cellblock.jobs.paths import is_elsewhere
-from cellblock.models.jobs import MAX_STREAM_BYTES, CommandRequest, ExecRequest, ExecResult
+from cellblock.models.jobs import (
+    MAX_COMMAND_BYTES,
+    MAX_STREAM_BYTES,
+    CommandRequest,
+    ExecRequest,
+    ExecResult,
+)
 from cellblock.models.notices import Notice
 from cellblock.runs import outcome
 from cellblock.runs.network import refusal_notices
@@ -49,7 +54,13 @@ class Commands:
         argv = request.command
         if isinstance(argv, str):
             argv = ["bash", "-c", argv]
-        if request.cwd and is_elsewhere(request.cwd, self._backend.workspace):
+        words = [*argv, *(f"{name}={value}" for name, value in (request.env or {}).items())]
+        if sum(len(word.encode()) for word in words) > MAX_COMMAND_BYTES:
+            raise TooLarge(
+                f"Nothing ran: the command's arguments and env pass {MAX_COMMAND_BYTES >> 20} MiB. "
+                "Give it the data in a file, or on standard input."
+            )
+        if request.cwd and self._backend.workspace.is_elsewhere(request.cwd):
             cwd = os.path.normpath(request.cwd)
         else:
             cwd = str(PurePosixPath(MOUNT_POINT, self._backend.workspace.folder(request.cwd)))

@@ -1,24 +1,25 @@
 """Brings a job's record up to date with its gateway."""
 
 import asyncio
-import os
 import time
-from contextlib import aclosing, suppress
+from contextlib import AbstractContextManager, aclosing, closing, nullcontext, suppress
 
 from cellblock.artifacts.store import Store
 from cellblock.audit import AuditLog
 from cellblock.backends import Backend
+from cellblock.cancellation import to_the_end
 from cellblock.errors import CellblockError, GatewayError
 from cellblock.gateway.commands import GatewayJob
 from cellblock.gateway.gateway import Gateway
 from cellblock.gateway.protocol import Ending, JobModel
 from cellblock.jobs import endings
 from cellblock.jobs.messages import Replay, TextOfMessages, messages_in
-from cellblock.jobs.record import JobRecord, JobStore
+from cellblock.jobs.record import JobOutbox, JobRecord, JobStore
 from cellblock.models.notices import Notice
 from cellblock.runs.outbox import Collector, saved_notices
 from cellblock.runs.outcome import MAX_ARTIFACTS_LISTED
 from cellblock.runs.run import Circumstances
+from cellblock.workspace import Workspace
 
 
 class Fetcher:
@@ -30,7 +31,7 @@ class Fetcher:
 
     def __init__(self, jobs: JobStore, store: Store, backend: Backend, audit: AuditLog) -> None:
         self._jobs, self._store, self._audit = jobs, store, audit
-        self._workspace, self._settings = backend.workspace, backend.settings
+        self._backend, self._settings = backend, backend.settings
 
     async def catch_up(self, job_id: str, gateway: Gateway | None, model: JobModel) -> JobRecord:
         """With no gateway, the job is one that none of them knows. Raises OSError on a full disk,
@@ -38,12 +39,14 @@ class Fetcher:
         async with self._jobs.lock(job_id):
             record = self._jobs.load(job_id)
             if record.status != "running":
+                await self._tidy(job_id, gateway)  # Whoever finished it may have been killed.
                 return record
             if gateway and model.size > record.fetched:
                 await self._fetch_output(record, GatewayJob(gateway.api, job_id), model.size)
                 self._jobs.save(record)
             if model.ending:
-                await self._finish(record, gateway, model.ending)
+                # Cut short, it would store its artifacts and save its notebook a second time.
+                await to_the_end(self._finish(record, gateway, model.ending))
             return record
 
     async def _fetch_output(self, record: JobRecord, job: GatewayJob, end: int) -> None:
@@ -70,8 +73,7 @@ class Fetcher:
             record.fetched, record.size = end, output.tell()
 
     async def _finish(self, record: JobRecord, gateway: Gateway | None, ending: Ending) -> None:
-        log = self._jobs.path(record.id, "log")
-        with open(log, "rb") as output:
+        with open(self._jobs.path(record.id, "log"), "rb") as output:
             name = f"job-{record.id}.txt"
             artifact = await asyncio.to_thread(
                 self._store.add, name, "text/plain", output, record.size
@@ -79,34 +81,51 @@ class Fetcher:
         record.artifact, record.ended = artifact.id, time.time()
         record.status, record.exit_code = endings.status_of(ending), ending.exit_code
         record.notices += endings.job_notices(ending, record.seconds, record.max_bytes)
-        if gateway and record.job_kind == "command":
-            await self._collect_files(record, gateway)
+        if gateway and record.outbox:
+            await self._collect_files(record, record.outbox, gateway)
         if gateway and record.notebook:
-            await self._save_notebook(record, GatewayJob(gateway.api, record.id), ending)
+            with self._workspace_of(record) as workspace:
+                job = GatewayJob(gateway.api, record.id)
+                await self._save_notebook(record, job, ending, workspace)
         self._jobs.save(record)
         self._audit.note("job_end", job=record.id, status=record.status, exit_code=ending.exit_code)
-        os.unlink(log)
-        self._jobs.path(record.id, "ipynb").unlink(missing_ok=True)
-        if gateway:
-            with suppress(GatewayError):
-                await GatewayJob(gateway.api, record.id).forget()
+        await self._tidy(record.id, gateway)
         if self._store.needs_pruning:
             keep = [artifact.id, *(each.id for each in record.artifacts)]
             await asyncio.to_thread(self._store.prune, keep)
 
-    async def _collect_files(self, record: JobRecord, gateway: Gateway) -> None:
+    async def _tidy(self, job_id: str, gateway: Gateway | None) -> None:
+        """Free what an ended job kept. Its log goes last, as the sign that this is yet to do."""
+        log = self._jobs.path(job_id, "log")
+        if not log.exists():
+            return
+        if gateway:
+            with suppress(GatewayError):
+                await GatewayJob(gateway.api, job_id).forget()
+        self._jobs.path(job_id, "ipynb").unlink(missing_ok=True)
+        log.unlink()
+
+    def _workspace_of(self, record: JobRecord) -> AbstractContextManager[Workspace]:
+        """Under the job's own lists, or a process with a shorter `review` would get round that."""
+        if record.gateway == self._backend.key:
+            return nullcontext(self._backend.workspace)
+        return closing(Workspace(self._settings.model_copy(update=record.lists)))
+
+    async def _collect_files(self, record: JobRecord, outbox: JobOutbox, gateway: Gateway) -> None:
         collector = Collector(self._store, self._settings.max_artifact_bytes)
-        await collector.collect(gateway, record.id, ".", {}, {})
+        await collector.collect(gateway, outbox.scratch_id, outbox.name, outbox.collected, {})
         record.artifacts += collector.files[:MAX_ARTIFACTS_LISTED]
         record.notices += [*collector.notices, *saved_notices(collector.files)]
 
-    async def _save_notebook(self, record: JobRecord, job: GatewayJob, ending: Ending) -> None:
+    async def _save_notebook(
+        self, record: JobRecord, job: GatewayJob, ending: Ending, workspace: Workspace
+    ) -> None:
         """The job's messages go through the loop that a notebook's run always takes."""
         from cellblock.notebook.runner import Runner
-        from cellblock.notebook.store import NotebookStore
+        from cellblock.notebook.store import NotebookStore, held_notices
 
         assert record.notebook
-        notebooks = NotebookStore(self._workspace, self._settings)
+        notebooks = NotebookStore(workspace, self._settings)
         try:
             as_it_was = self._jobs.path(record.id, "ipynb").read_bytes()
             runner = await asyncio.to_thread(
@@ -123,3 +142,4 @@ class Fetcher:
         text = f"Ran {ran.cells_run} of {ran.code_cells} code cells, and saved them in {ran.path}."
         record.notices.append(Notice("notebook_saved", text, path=ran.path, revision=ran.revision))
         record.notices += [each for each in ran.notices if each.code.startswith("notebook_")]
+        record.notices += await asyncio.to_thread(held_notices, workspace, ran.path)

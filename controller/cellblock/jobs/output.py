@@ -9,6 +9,8 @@ from cellblock.models.jobs import JobReport
 from cellblock.models.notices import Notice
 from cellblock.sanitiser import sanitise
 
+LONGEST_CHARACTER = 4  # In bytes of UTF-8.
+
 
 class Page(NamedTuple):
     """Part of a job's output, and the cursors between which it lies."""
@@ -20,6 +22,7 @@ class Page(NamedTuple):
 
 def page(file: BinaryIO, size: int, start: int, max_bytes: int, is_final: bool) -> Page:
     """From `start` on, to a line's end if more follows, and never to the middle of a character."""
+    max_bytes = max(max_bytes, LONGEST_CHARACTER)  # Or a reader might never get past one.
     data = os.pread(file.fileno(), min(max_bytes, size - start), start)
     if start + len(data) < size and b"\n" in data:
         data = data[: data.rindex(b"\n") + 1]
@@ -62,7 +65,7 @@ def report(record: JobRecord, shown: Page, notices: list[Notice]) -> JobReport:
 
 def _whole_characters(data: bytes) -> bytes:
     """Without a last character that is not all there."""
-    for back in range(1, min(4, len(data) + 1)):
+    for back in range(1, min(LONGEST_CHARACTER, len(data) + 1)):
         first = data[-back]
         if first >= 0xC0:
             needs = 2 if first < 0xE0 else 3 if first < 0xF0 else 4

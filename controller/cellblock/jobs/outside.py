@@ -5,9 +5,10 @@ They are reached by running an ordinary command, and so with exactly the rights 
 
 import secrets
 from collections.abc import AsyncGenerator, AsyncIterable, AsyncIterator
-from contextlib import aclosing
+from contextlib import aclosing, suppress
 from datetime import UTC, datetime
 
+from cellblock.cancellation import to_the_end
 from cellblock.errors import CellblockError, InvalidRequest, NotFound, Refused, StorageError
 from cellblock.gateway import protocol
 from cellblock.gateway.commands import Exec
@@ -39,12 +40,12 @@ FACTS = r"\( -writable -printf w -o -printf r \) -printf ' %y %s %Ts %p\0'"
 READ = """[ -e "$1" ] || exit 71; [ -f "$1" ] || exit 72; command exec <"$1" || exit 74; cat"""
 LIST = f"""[ -e "$1" ] || exit 71; [ -d "$1" ] || exit 73
 find -H "$1" -mindepth 1 -maxdepth 1 {FACTS} || exit 74"""
+DRAFT = """path=$(realpath "$1") && draft=$(dirname "$path")/.cellblock-$TOKEN.tmp"""
 WRITE = f"""[ -e "$1" ] && [ ! -f "$1" ] && exit 72
-mkdir -p "$(dirname "$1")" && path=$(realpath "$1") && draft=$(mktemp "$path.XXXXXX") || exit 74
-trap 'rm -f "$draft"' EXIT
-if [ -e "$path" ]; then [ -w "$path" ] || exit 74; chmod --reference "$path" "$draft"
-else chmod =rw "$draft"; fi
+mkdir -p "$(dirname "$1")" && {DRAFT} && touch "$draft" || exit 74
+if [ -e "$path" ]; then [ -w "$path" ] || exit 74; chmod --reference "$path" "$draft"; fi
 cat >"$draft" && mv "$draft" "$path" && find -H "$1" {FACTS}"""
+DISCARD = f"""{DRAFT} && rm -f -- "$draft" """
 
 
 class OutsideFiles:
@@ -71,7 +72,13 @@ class OutsideFiles:
                     yield block[start : start + (1 << 20)]
 
         check_size(path, size, MAX_FILE_BYTES)
-        return (await self._facts(WRITE, path, bounded()))[0]
+        token = f"TOKEN={secrets.token_hex(8)}; "
+        try:
+            return (await self._facts(token + WRITE, path, bounded()))[0]
+        except BaseException:  # A script that was killed could not clear up after itself.
+            with suppress(CellblockError):
+                await to_the_end(self._facts(token + DISCARD, path, _nothing()))
+            raise
 
     async def list(self, path: str) -> FileList:
         """The first entries of a folder, by path."""
@@ -96,7 +103,7 @@ class OutsideFiles:
         asked = protocol.ExecRequest(secrets.token_hex(8), command, SECONDS)
         complaint = b""
         await self._commands.gateway()
-        # The path may lead into the workspace, as /mnt/data does.
+        # The path may lead into the workspace, by a symlink in the sandbox.
         async with self._sync.running(None, path, lambda: None):
             running = Exec((await self._commands.gateway()).api, asked)
             async with aclosing(running.run(stdin)) as output:

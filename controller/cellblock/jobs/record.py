@@ -9,12 +9,13 @@ from contextlib import AbstractAsyncContextManager, suppress
 from datetime import UTC, datetime
 from pathlib import Path
 
-from pydantic import Field, ValidationError
+from pydantic import BaseModel, Field, ValidationError
 
 from cellblock.errors import NotFound, StorageError
 from cellblock.models.artifacts import Artifact
 from cellblock.models.jobs import JobInfo, JobKind, JobStatus, NotebookJob
 from cellblock.models.notices import WithNotices
+from cellblock.sessions.record import CollectedFile
 from cellblock.settings import Settings
 from cellblock.storage import locked, private_folder, replace_file, workspace_folder
 
@@ -22,6 +23,19 @@ FORMAT = 1
 MAX_REMEMBERED = 200
 
 _ID = re.compile(r"[0-9a-f]{16}")
+
+
+def lists_in(settings: Settings) -> dict[str, list[str]]:
+    """The workspace's four lists. Gateways share their volumes if they agree on these."""
+    return settings.model_dump(include={"hide", "read_only", "review", "direct"})
+
+
+class JobOutbox(BaseModel):
+    """Where a job's $ARTIFACTS is, and which files there its session had stored before it began."""
+
+    scratch_id: str
+    name: str = "."
+    collected: dict[str, CollectedFile] = {}
 
 
 class JobRecord(WithNotices):
@@ -33,9 +47,11 @@ class JobRecord(WithNotices):
     summary: str
     session: str | None = None
     gateway: str
+    lists: dict[str, list[str]] = {}  # As `lists_in` gave them.
     seconds: float
     max_bytes: int
     notebook: NotebookJob | None = None
+    outbox: JobOutbox | None = None
 
     status: JobStatus = "running"
     exit_code: int | None = None
@@ -90,7 +106,7 @@ class JobStore:
         replace_file(self.path(record.id, "json"), record.model_dump_json().encode())
 
     def unfinished(self) -> list[str]:
-        """The ids of those whose records say that they are running. It reads no record."""
+        """The ids of those that are running, or are not yet tidied away. It reads no record."""
         return [name.removesuffix(".log") for name in self._names() if name.endswith(".log")]
 
     def newest_first(self) -> list[JobRecord]:

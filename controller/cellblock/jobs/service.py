@@ -9,14 +9,15 @@ from typing import BinaryIO
 from cellblock.artifacts.store import Store
 from cellblock.audit import AuditLog
 from cellblock.backends import Backend
-from cellblock.errors import CellblockError, Conflict, NotFound
+from cellblock.cancellation import Stop, Stopped, unless_stopped
+from cellblock.errors import CellblockError, Conflict, InvalidRequest, NotFound
 from cellblock.gateway.api import JobGone
 from cellblock.gateway.commands import GatewayJob
 from cellblock.gateway.gateway import Gateway
 from cellblock.gateway.protocol import Cause, Ending, JobModel
 from cellblock.jobs import endings, output
 from cellblock.jobs.fetch import Fetcher
-from cellblock.jobs.record import JobRecord, JobStore
+from cellblock.jobs.record import JobRecord, JobStore, lists_in
 from cellblock.models.base import Done
 from cellblock.models.jobs import JobList, JobRead, JobReport, JobWait, JobWrite
 from cellblock.models.notices import Notice
@@ -40,10 +41,11 @@ class Jobs:
         self._sync, self._audit = backend.sync, audit
         self._fetcher = Fetcher(jobs, store, backend, audit)
         self._followers: dict[str, asyncio.Task[None]] = {}
+        self._closing = Stop()
 
     def follow(self, job_id: str) -> None:
         """Until the job ends, or this is closed."""
-        if job_id not in self._followers:
+        if job_id not in self._followers and not self._closing.reason:
             follower = self._followers[job_id] = asyncio.create_task(self._follow(job_id))
             follower.add_done_callback(lambda _: self._followers.pop(job_id))
 
@@ -61,7 +63,12 @@ class Jobs:
 
     async def read(self, request: JobRead, max_bytes: int) -> JobReport:
         """`max_bytes` is for a request that gives none."""
-        record = await self._refresh(request.id, request if isinstance(request, JobWait) else None)
+        wait = request if isinstance(request, JobWait) else None
+        try:
+            async with unless_stopped(self._closing):
+                record = await self._refresh(request.id, wait)
+        except Stopped:
+            raise InvalidRequest("The sandbox was closed meanwhile. The job goes on.") from None
         notices = await refusal_notices(self._backend, self._audit, record.session)
         if request.max_bytes is not None:
             max_bytes = request.max_bytes
@@ -94,11 +101,11 @@ class Jobs:
         if record.status != "running":
             raise Conflict(f"Job {record.id} has ended.")
         self._audit.require("job_input", job=record.id, bytes=len(data))
-        await self._sync.now(only_for_host=True)  # The input may name a file that is new.
+        gateway = await self._gateway(record)
+        if gateway is self._backend.gateway:
+            await self._sync.now(only_for_host=True)  # The input may name a file that is new.
         try:
-            await GatewayJob((await self._gateway(record)).api, record.id).write(
-                data, request.close
-            )
+            await GatewayJob(gateway.api, record.id).write(data, request.close)
         except Conflict as refusal:
             raise Conflict(f"Job {record.id} did not take all of the input: {refusal}.") from None
         return Done(text=f"Wrote {len(data)} bytes to job {record.id}.")
@@ -114,17 +121,28 @@ class Jobs:
         return True
 
     async def close(self) -> None:
-        """The jobs go on."""
+        """Turn away those who wait. The jobs go on."""
+        self._closing.set()
         followers = list(self._followers.values())
         for follower in followers:
             follower.cancel()
         await asyncio.gather(*followers, return_exceptions=True)
 
     async def _gateway(self, record: JobRecord) -> Gateway:
-        """If the job's own is gone, any gateway of the workspace has what it left."""
-        is_another_s = record.gateway != self._backend.key
-        its_own = await self._backend.reach(record.gateway) if is_another_s else None
-        return its_own or await self._backend.acquire()
+        """If the job's own is gone, any with the same lists has what it left. One with others
+        would take the job for lost, and so that raises `Conflict`."""
+        if record.gateway == self._backend.key:
+            return await self._backend.acquire()
+        if its_own := await self._backend.reach(record.gateway):
+            return its_own
+        ours = lists_in(self._backend.settings)
+        theirs = {name: globs for name, globs in record.lists.items() if globs != ours.get(name)}
+        if theirs:
+            raise Conflict(
+                f"The gateway of job {record.id} has ended, and what the job left waits in a "
+                f"sandbox with other settings. Ask again with these: {theirs}."
+            )
+        return await self._backend.acquire()
 
     async def _refresh(self, job_id: str, wait: JobWait | None = None) -> JobRecord:
         record = self._jobs.load(job_id)
@@ -145,7 +163,8 @@ class Jobs:
             self._backend.invalidate()
             gateway = await self._gateway(record)
             model = await self._model_or_forgotten(gateway, job_id)
-        await self._sync.now()  # What the output tells of is then in the user's folder.
+        if gateway is self._backend.gateway:  # Only its own controllers can fetch another's files.
+            await self._sync.now()  # What the output tells of is then in the user's folder.
         return await self._catch_up(record, gateway, model)
 
     async def _catch_up_with_unknown(self, record: JobRecord, gateway: Gateway) -> JobRecord:

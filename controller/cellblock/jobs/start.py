@@ -13,7 +13,7 @@ from cellblock.gateway.commands import GatewayJob
 from cellblock.gateway.protocol import JobCell, JobRequest
 from cellblock.jobs.commands import Commands, summary_of
 from cellblock.jobs.messages import request_id
-from cellblock.jobs.record import JobRecord, JobStore
+from cellblock.jobs.record import JobOutbox, JobRecord, JobStore, lists_in
 from cellblock.kernel import wire
 from cellblock.kernel.kernel import execute_request
 from cellblock.models.jobs import CommandJob, JobKind
@@ -47,6 +47,7 @@ class Starter:
             job_kind=kind,
             summary=beginning_of(summary),
             gateway=self._backend.key,
+            lists=lists_in(self._settings),
             seconds=min(timeout or limit, limit),
             max_bytes=self._settings.max_artifact_bytes,
         )
@@ -60,6 +61,7 @@ class Starter:
         record = self.new_record("command", summary_of(request), request.timeout)
         command = self._commands.command(request)
         command.env.setdefault("ARTIFACTS", f"{protocol.OUTBOX}/{record.id}")
+        record.outbox = JobOutbox(scratch_id=record.id)
         await self._commands.gateway()
         self._commands.audit("job", request, command, job=record.id)
         await self._sync.now(only_for_host=True)
@@ -80,6 +82,12 @@ class Starter:
     async def _hand_over(
         self, record: JobRecord, run: Run[Any], session: Session, notebook: bytes
     ) -> None:
+        assert session.kernel
+        record.outbox = JobOutbox(
+            scratch_id=session.kernel.model.scratch_id,
+            name=session.record.outbox,
+            collected=session.record.collected,
+        )
         cells = []
         for number, cell in enumerate(run.cells):
             options = session.job_options(number + 1, is_notebook=run.is_notebook)

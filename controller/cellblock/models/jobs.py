@@ -13,6 +13,7 @@ from cellblock.models.notebooks import NotebookRun
 from cellblock.models.notices import WithNotices
 
 MAX_STREAM_BYTES = 64 << 20  # Of each of an exec's three streams.
+MAX_COMMAND_BYTES = 1 << 20  # Of its arguments and variables together.
 MAX_INPUT_BYTES = 1 << 20  # Of one write to a job.
 MAX_READ_BYTES = 16 << 20
 MAX_WAIT_SECONDS = 600

@@ -9,6 +9,7 @@ from typing import BinaryIO
 
 from cellblock.errors import Conflict, Refused, StorageError, TooLarge
 from cellblock.models.files import FileRef
+from cellblock.models.notices import Notice
 from cellblock.notebook.document import Notebook, revision_of
 from cellblock.settings import Settings
 from cellblock.storage import private_folder
@@ -97,6 +98,14 @@ class NotebookStore:
                 f"Cannot make a lock in {self._locks}: {error.strerror}. "
                 "Set CELLBLOCK_HOME to a folder that you can write."
             ) from None
+
+
+def held_notices(workspace: Workspace, path: str) -> list[Notice]:
+    """For a notebook that has just been saved: a notice if it waits for review."""
+    if not workspace.held.get(tuple(path.split("/"))):
+        return []
+    text = "The notebook is held for review: the user's folder gets it once they apply it."
+    return [Notice("files_held", text, paths=[path], count=1)]
 
 
 def _read(workspace: Workspace, place: Place) -> bytes:

@@ -315,7 +315,8 @@ class Sync:
         if self._gateway is None:
             raise GatewayError("No gateway has been started.")
         gateway, report = self._gateway, Report()
-        author = activity or next(iter(self._active), None)
+        # The newest, or a job that runs all day would be credited with what calls write beside it.
+        author = activity or next(reversed(self._active), None)
         if self._untold.entry is None:
             self._untold.entry = self._workspace.history.entry("call", summary="(between calls)")
         entry = author.entry if author and author.entry else self._untold.entry

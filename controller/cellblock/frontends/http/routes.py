@@ -24,7 +24,7 @@ from cellblock.frontends.http.events import EventStream
 from cellblock.frontends.http.metrics import Metrics
 from cellblock.frontends.http.parsing import json_body, parse
 from cellblock.models.base import Done, Nothing
-from cellblock.models.operations import LIST_SESSIONS, OPERATIONS, Operation
+from cellblock.models.operations import LIST_SESSIONS, OPERATIONS, WAIT_FOR_JOB, Operation
 
 AnyOperation = Operation[Any, Any]
 Handler = Callable[[Request, Send], Awaitable[None]]
@@ -64,6 +64,7 @@ class Routes:
             wire.PUT_FILE: self._upload,
             wire.CANCEL: self._cancel,
             **{operation: self._perform for operation in OPERATIONS if not operation.streams},
+            WAIT_FOR_JOB: self._wait,
         }
         for operation in self._handlers:
             self._add(operation.route, operation.name, partial(self._handle, operation))
@@ -105,6 +106,10 @@ class Routes:
         self, operation: AnyOperation, request: Any, http: Request, send: Send
     ) -> None:
         await _answer(await self._controller.perform(operation, request), http, send)
+
+    async def _wait(self, operation: AnyOperation, request: Any, http: Request, send: Send) -> None:
+        """A wait that outlasted its client would take output that nobody is left to hear."""
+        await self._while_wanted(self._perform(operation, request, http, send), http)
 
     async def _download(self, _: AnyOperation, source: Any, http: Request, send: Send) -> None:
         async def copy() -> None:

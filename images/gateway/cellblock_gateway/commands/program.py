@@ -1,19 +1,18 @@
 """Turns a new fork into a command's process, confined as a kernel is."""
 
+import errno
 import os
 import signal
 from typing import NoReturn
 
-from cellblock_gateway.commands.requests import Spawn
+from cellblock_gateway.commands.requests import CANNOT_RUN, NOT_FOUND, Spawn
 from cellblock_gateway.forkserver import folders, shared_memory
 from cellblock_gateway.kernel import locales
 from cellblock_gateway.system import linux, oom_score, process_tags
 
-# A shell's exit codes.
-CANNOT_RUN, NOT_FOUND = 126, 127
-
 
 def become(request: Spawn, streams: list[int]) -> NoReturn:
+    """Run the program, or else say why not on standard error and exit as a shell would."""
     command, code = request.command, CANNOT_RUN
     try:
         process_tags.assign(request.tag)
@@ -33,6 +32,8 @@ def become(request: Spawn, streams: list[int]) -> NoReturn:
         os.chdir(command.cwd)
         os.environ["PWD"] = command.cwd
         try:
+            if not command.argv[0]:  # Python would raise a ValueError.
+                raise OSError(errno.ENOENT, "The program's name is empty")
             os.execvp(command.argv[0], command.argv)
         except OSError as error:
             code = NOT_FOUND if isinstance(error, FileNotFoundError) else CANNOT_RUN

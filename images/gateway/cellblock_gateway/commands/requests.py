@@ -6,6 +6,9 @@ import orjson
 
 from cellblock_gateway.protocol import Command, OutboxRequest
 
+# A shell's exit codes.
+CANNOT_RUN, NOT_FOUND = 126, 127
+
 
 @dataclass
 class SendOutbox:

@@ -10,7 +10,15 @@ from contextlib import suppress
 
 from cellblock_gateway.channel import Channel
 from cellblock_gateway.commands import outbox, program
-from cellblock_gateway.commands.requests import Exit, Kill, SendOutbox, Spawn, decode, encode
+from cellblock_gateway.commands.requests import (
+    CANNOT_RUN,
+    Exit,
+    Kill,
+    SendOutbox,
+    Spawn,
+    decode,
+    encode,
+)
 from cellblock_gateway.system import environment, linux, process_tags
 
 
@@ -47,7 +55,7 @@ class CommandServer:
             pid = os.fork()
         except OSError as error:
             os.write(streams[2], f"cellblock: no process could be started: {error}\n".encode())
-            self._gateway.send(encode(Exit(request.tag, program.CANNOT_RUN, False)))
+            self._gateway.send(encode(Exit(request.tag, CANNOT_RUN, False)))
         else:
             if pid == 0:
                 program.become(request, streams)

@@ -62,11 +62,12 @@ class KernelSpecs(KernelSpecManager):
 
     @override
     def get_all_specs(self) -> dict[str, Any]:
+        kernels = Gateway.instance().kernel_manager
         about = protocol.About(
             instance=INSTANCE,
             capabilities=list(protocol.Capability),
             landlock=linux.landlock_abi(),
-            is_in_use=Gateway.instance().kernel_manager.is_in_use,
+            is_in_use=kernels.is_in_use or kernels.commands.has_processes,
         )
         spec = {"display_name": "Python 3", "language": "python", "argv": []}
         spec_with_metadata = spec | {"metadata": {protocol.METADATA_KEY: asdict(about)}}

@@ -7,7 +7,7 @@ import secrets
 import sys
 import termios
 from collections.abc import AsyncIterator, Callable
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 
 from cellblock_gateway import volume
 from cellblock_gateway.commands.requests import Exit, Kill, Spawn, decode, encode
@@ -28,6 +28,11 @@ class CommandServerClient:
         self.link, self.fork_server = link, fork_server
         self._processes: dict[int, Process] = {}  # By tag, until nothing of one is left.
         self._listener = asyncio.get_event_loop().create_task(self._listen())
+
+    @property
+    def has_processes(self) -> bool:
+        """Whether any command has a process left, be it one in the background."""
+        return bool(self._processes)
 
     async def spawn(self, command: Command, scratch_id: str, *, streams: int) -> "Process":
         """With one output stream, standard error goes into standard output. Raises OSError."""
@@ -70,17 +75,27 @@ class Process:
 
     def open_pipes(self, streams: int) -> list[int]:
         """Returns the process's three ends."""
-        stdin, self._stdin = os.pipe()
-        os.fchmod(stdin, 0o644)  # Or /dev/stdin could not be opened by code, whose uid is another.
-        theirs = [stdin]
-        for _ in range(streams):
-            ours, output = os.pipe()
-            os.fchmod(output, 0o622)
-            self._outputs.append(ours)
-            theirs.append(output)
+        with ExitStack() as unless_all_open:
+
+            def pipe(mode: int) -> tuple[int, int]:
+                ends = os.pipe()
+                for end in ends:
+                    unless_all_open.callback(os.close, end)
+                os.fchmod(ends[0], mode)  # Or code, whose uid is another, had no /dev/stdout.
+                return ends
+
+            stdin, self._stdin = pipe(0o644)
+            theirs = [stdin]
+            for _ in range(streams):
+                ours, output = pipe(0o622)
+                self._outputs.append(ours)
+                theirs.append(output)
+            if streams == 1:
+                theirs.append(os.dup(theirs[1]))
+            unless_all_open.pop_all()
         for descriptor in (self._stdin, *self._outputs):
             os.set_blocking(descriptor, False)
-        return theirs if streams == 2 else [*theirs, os.dup(theirs[1])]
+        return theirs
 
     async def write(self, data: bytes) -> bool:
         """Wait until standard input has taken `data`. False if it is closed."""

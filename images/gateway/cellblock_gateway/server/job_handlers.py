@@ -2,13 +2,15 @@
 
 import asyncio
 import os
+from contextlib import suppress
 from dataclasses import asdict
 from typing import Any
 
 from tornado import web
 
-from cellblock_gateway.protocol import Cause, Command, JobCell, JobModel, JobRequest
-from cellblock_gateway.server import job_log
+from cellblock_gateway.commands.requests import CANNOT_RUN
+from cellblock_gateway.protocol import Cause, Command, Ending, JobCell, JobModel, JobRequest
+from cellblock_gateway.server import job_log, outbox
 from cellblock_gateway.server.handlers import Handler
 from cellblock_gateway.server.job_log import JobLog
 from cellblock_gateway.server.jobs import CellsJob, CommandJob, Job
@@ -16,9 +18,12 @@ from cellblock_gateway.server.jobs import CellsJob, CommandJob, Job
 BLOCK = 1 << 20
 INPUT_SECONDS = 5
 KILL_SECONDS = 8
+# How long an ended job's $ARTIFACTS, which would go with the container, waits for a controller.
+OUTBOX_SECONDS = 24 * 3600
 
 _JOBS: dict[str, Job] = {}  # Until a controller has taken what each left.
-_TASKS: dict[str, asyncio.Task[None] | None] = {}  # Of those that are starting or running.
+_RUNNING: set[str] = set()  # With those that are starting.
+_TASKS: set[asyncio.Task[None]] = set()
 
 
 class JobsHandler(Handler):
@@ -31,20 +36,23 @@ class JobsHandler(Handler):
         fields["command"] = fields["command"] and Command(**fields["command"])
         fields["cells"] = [JobCell(**cell) for cell in fields["cells"]]
         request = JobRequest(**fields)
-        if len(_TASKS) >= request.max_jobs:
+        if len(_RUNNING) >= request.max_jobs:
             raise web.HTTPError(429)
-        _TASKS[request.id] = None
+        _RUNNING.add(request.id)
         try:
             job = _JOBS[request.id] = await self._start(request)
         except BaseException:
-            del _TASKS[request.id]
+            _RUNNING.remove(request.id)
             job_log.remove(request.id)
             raise
-        _TASKS[request.id] = asyncio.create_task(self._run(request, job))
+        task = asyncio.create_task(self._run(request, job))
+        _TASKS.add(task)
+        task.add_done_callback(_TASKS.remove)
         await self.finish(asdict(job.log.model))
 
     async def _start(self, request: JobRequest) -> Job:
         kernel = self.kernels.find(request.kernel_id) if request.kernel_id else None
+        log = None
         try:
             log = JobLog(request.id, request.max_bytes)
             if kernel:
@@ -52,15 +60,20 @@ class JobsHandler(Handler):
             assert request.command
             process = await self.kernels.commands.spawn(request.command, request.id, streams=1)
         except OSError as error:
+            if log:
+                log.end(Ending(Cause.EXIT, CANNOT_RUN))
             raise web.HTTPError(500, f"The job could not be started: {error.strerror}.") from None
         return CommandJob(log, process)
 
     async def _run(self, request: JobRequest, job: Job) -> None:
-        try:
-            with self.kernels.keeping_awake():
+        with self.kernels.keeping_awake(), self.kernels.keeping_folders(job.scratch_id):
+            try:
                 await job.run(request.seconds)
-        finally:
-            del _TASKS[request.id]
+            finally:
+                _RUNNING.remove(request.id)
+            if outbox.may_hold_files(job.scratch_id):
+                with suppress(TimeoutError):
+                    await asyncio.wait_for(job.released.wait(), OUTBOX_SECONDS)
 
 
 class JobHandler(Handler):

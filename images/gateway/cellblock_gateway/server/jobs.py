@@ -20,8 +20,9 @@ GRACE_SECONDS = 2
 class Job(ABC):
     """Work that writes to a log until it ends, and then notes there how it ended."""
 
-    def __init__(self, log: JobLog) -> None:
-        self.log = log
+    def __init__(self, log: JobLog, scratch_id: str) -> None:
+        self.log, self.scratch_id = log, scratch_id
+        self.released = asyncio.Event()
 
     async def run(self, seconds: float) -> None:
         """Do the work to its end, stopping it after `seconds`."""
@@ -39,15 +40,16 @@ class Job(ABC):
     def stop(self, cause: Cause) -> None:
         """Begin to stop it, and do not wait. The first cause stands."""
 
-    def release(self) -> None:  # noqa: B027
+    def release(self) -> None:
         """A controller has taken all that the job left."""
+        self.released.set()
 
 
 class CommandJob(Job):
     """It lasts as long as its first process, and takes with it whatever that has started."""
 
     def __init__(self, log: JobLog, process: Process) -> None:
-        super().__init__(log)
+        super().__init__(log, process.scratch_id)
         self.process = process
 
     async def _work(self) -> Ending:
@@ -67,6 +69,7 @@ class CommandJob(Job):
 
     @override
     def release(self) -> None:
+        super().release()
         self.process.release()
 
 
@@ -74,7 +77,7 @@ class CellsJob(Job):
     """It is the kernel's client in a controller's place, and sends cells until one fails."""
 
     def __init__(self, log: JobLog, job_id: str, kernel: KernelHandle, cells: list[JobCell]):
-        super().__init__(log)
+        super().__init__(log, kernel.scratch_id)
         self._kernel, self._cells = kernel, cells
         self._cell_ended = asyncio.Event()
         self._request_id = ""

@@ -29,6 +29,7 @@ class Kernels(MappingKernelManager):
         # Whoever is starting the gateway needs time to send a first call.
         self.last_ended = time.monotonic() + 10
         self._commands_running = 0
+        self._kept_folders: list[str] = []  # A scratch id for each job that needs its folders.
 
     @property
     def is_in_use(self) -> bool:
@@ -44,6 +45,16 @@ class Kernels(MappingKernelManager):
         finally:
             self._commands_running -= 1
             self.last_ended = max(self.last_ended, time.monotonic())
+
+    @contextmanager
+    def keeping_folders(self, scratch_id: str) -> Iterator[None]:
+        """A kernel's folders stay while the block runs, even if the kernel ends."""
+        self._kept_folders.append(scratch_id)
+        try:
+            yield
+        finally:
+            self._kept_folders.remove(scratch_id)
+            self._remove_folders_if_unused(scratch_id)
 
     @override
     async def start_kernel(self, kernel_name: str, **_: Any) -> str:  # type: ignore[override]
@@ -70,8 +81,7 @@ class Kernels(MappingKernelManager):
         del self._kernels[kernel_id]
         self.last_ended = time.monotonic()
         await kernel.end()
-        if all(other.scratch_id != kernel.scratch_id for other in self._kernels.values()):
-            self.server.ask(RemoveFolders(kernel.scratch_id))
+        self._remove_folders_if_unused(kernel.scratch_id)
 
     @override
     async def interrupt_kernel(self, kernel_id: str) -> None:  # type: ignore[override]
@@ -98,6 +108,11 @@ class Kernels(MappingKernelManager):
                 await self.shutdown_kernel(kernel.kernel_id)
             elif kernel.is_overdue:
                 await kernel.process.kill()
+
+    def _remove_folders_if_unused(self, scratch_id: str) -> None:
+        in_use = [*self._kept_folders, *(kernel.scratch_id for kernel in self._kernels.values())]
+        if scratch_id not in in_use:
+            self.server.ask(RemoveFolders(scratch_id))
 
     async def _add(self, template: Link, request: ForkKernel) -> str:
         kernel = KernelHandle(str(uuid.uuid4()), request.scratch_id, self.server)

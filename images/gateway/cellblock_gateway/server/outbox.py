@@ -17,6 +17,15 @@ def path_of(scratch_id: str, name: str) -> str:
     return f"{OUTBOX}/{scratch_id}/{name}"
 
 
+def may_hold_files(scratch_id: str) -> bool:
+    """Whether any $ARTIFACTS with this scratch id has a file, or a folder that cannot be read."""
+    errors: list[OSError] = []
+    walk = os.walk(path_of(scratch_id, "."), onerror=errors.append)
+    return any(files for _, _, files in walk) or any(
+        not isinstance(error, FileNotFoundError) for error in errors
+    )
+
+
 def stamp(top: str) -> str:
     """Empty for an empty folder. One that cannot be read whole has a new stamp each time."""
     seen: list[tuple[str, int, int]] = []
