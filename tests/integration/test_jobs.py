@@ -123,6 +123,18 @@ def test_cells_keep_their_session_busy_and_leave_it_their_variables(box, shared)
         assert (result.value, result.state, result.call, result.notices) == ("42", "kept", 3, [])
 
 
+def test_a_gateway_that_is_slow_to_answer_costs_a_job_nothing(open_box):
+    box = open_box()
+    session = box.session("fitting")
+    job = session.start("import os, time\nwhile not os.path.exists('/tmp/go'): time.sleep(0.05)")
+    backend = box._inner.transport.backend
+    silent = mock.patch.object(backend, "health", return_value=None)
+    with silent, pytest.raises(errors.Busy, match=job.id):
+        session.run("1")
+    box.exec(["touch", "/tmp/go"])
+    assert job.wait(20) and job.report.status == "ok"
+
+
 def test_cells_of_an_unnamed_session_outlive_their_sandbox(box, shared):
     with Sandbox(**shared) as leaving:
         wait = "import os, time\nwhile not os.path.exists('/tmp/left'): time.sleep(0.05)"

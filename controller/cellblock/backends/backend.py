@@ -93,6 +93,10 @@ class Backend(ABC):
         """As `health`, for the gateway with that key, whatever the settings are by now."""
         return await self.health() if key == self.key else None
 
+    async def has_ended(self, key: str) -> bool:
+        """For a gateway that does not answer: whether it is known to be gone, and not just slow."""
+        return key != self.key
+
     def others(self) -> list["Backend"]:
         """One for each gateway that this workspace was given under other settings."""
         return []

@@ -67,6 +67,14 @@ class SharedBackend(Backend):
         return await backend.health() if backend else None
 
     @override
+    async def has_ended(self, key: str) -> bool:
+        if key != self.key:
+            other = self._other(key)
+            return not other or await other.has_ended(key)
+        record = GatewayRecord.read(self.folder)
+        return not record or await self._provisioner.state(record) is State.ENDED
+
+    @override
     def others(self) -> list[Backend]:
         keys = sorted(folder.name for folder in self.folder.parent.iterdir())
         found = (self._other(key) for key in keys if key != self.key)

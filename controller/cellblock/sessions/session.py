@@ -267,6 +267,8 @@ class Session:
         if not record.job:
             return False
         gateway = await self._backend.reach(record.gateway)
+        if not gateway and not await self._backend.has_ended(record.gateway):
+            return True  # Taking it for idle would interrupt the job, or end its kernel.
         kernels = await gateway.kernels([str(record.kernel)]) if gateway else {}
         kernel = kernels.get(str(record.kernel))
         if kernel:
