@@ -134,7 +134,8 @@ def test_with_a_url_commands_talk_to_that_controller(shared, place):
     assert (status, f"127.0.0.1:{port}" in err, "Traceback" in err) == (125, True, False)
     with Command(shared, CELLBLOCK_TOKEN="r" * 32).started("serve", "--port", str(port)):
         eventually(lambda: remote("session", "list")[0] == 0)
-        assert remote("run", "open('remote', 'w').write('abc')") == (0, "3\n", "")
+        wrote = remote("run", "open('remote', 'w').write('abc')")
+        assert wrote == (0, "3\n", "Files: created remote.\n")
         assert (shared["workspace"] / "remote").exists()
         with remote.started("run", WAIT) as process:
             process.stdout.readline()

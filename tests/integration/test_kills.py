@@ -177,7 +177,7 @@ def test_a_reset_with_checkpoints_is_as_clean_as_one_without(box, chosen):
     with box.session("s", env={"A": "old"}) as session:
         session.run("import os, wave; x = 41; env('B', 'set'); os.chdir('/')")
         session.checkpoint("before")
-        session.bash("flock /workspace/life sleep 100 &")
+        session.bash("touch /workspace/life; flock /workspace/life sleep 100 &")
         eventually(lambda: is_locked(chosen["workspace"] / "life"))
         session = box.session("s")
         result = box.session("s", env={"A": "new"}).run(look, reset=True)
