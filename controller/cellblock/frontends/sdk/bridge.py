@@ -44,8 +44,11 @@ class Bridge:
         done: Future[asyncio.Future[T]] = Future()
         tasks: list[asyncio.Future[T]] = []
 
+        async def work() -> T:
+            return await begin()  # In the task, so that a failure to begin is its result too.
+
         def start() -> None:
-            tasks.append(asyncio.ensure_future(begin()))
+            tasks.append(asyncio.create_task(work()))
             tasks[0].add_done_callback(done.set_result)
 
         with self._closing:
