@@ -145,6 +145,7 @@ def test_a_signal_handler_that_always_raises_between_cells_costs_no_checkpoint(b
 def ring(*_):
     if os.path.exists("ringing"):
         open("ringing", "w").write("rang")
+        __import__("time").sleep(0.005)  # So the next alarm is always due.
         raise TimeoutError
 signal.signal(signal.SIGALRM, ring); signal.setitimer(signal.ITIMER_REAL, 0.002, 0.002)""")
     flag.touch()

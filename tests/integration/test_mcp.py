@@ -365,7 +365,7 @@ async def test_while_the_image_builds_tools_are_listed_and_a_call_says_nothing_r
     with (place["home"] / "image.lock").open("w") as building:
         fcntl.flock(building, fcntl.LOCK_EX)  # As another process does while it builds.
         async with mcp.Client(launch(place, CELLBLOCK_START_TIMEOUT="1")) as client:
-            assert len((await client.list_tools()).tools) == 8
+            assert len((await client.list_tools()).tools) == 9
             early = await python(client, "write('ran', '')")
             assert early.is_error and text(early).startswith("Error: Nothing ran")
             created = {"action": "create", "notebook_path": "a.ipynb"}

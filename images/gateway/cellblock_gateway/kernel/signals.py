@@ -90,9 +90,11 @@ class Signals:
             self._handlers[number](number, frame)
 
     def _run_from_the_loop(self) -> None:
-        while self._due:
+        """Each handler runs once. One that is slower than its timer must not starve the loop."""
+        due, self._due = self._due, {}
+        for number, frame in due.items():
             try:
-                self._run_due()
+                self._handlers[number](number, frame)
             except BaseException:  # As when an alarm outlives its cell.
                 with suppress(Exception):
                     traceback.print_exc(limit=-1)
