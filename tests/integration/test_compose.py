@@ -26,7 +26,8 @@ from cellblock.settings import Settings
 from examples import assert_printed_as_promised, examples
 from waiting import eventually
 
-pytestmark = [pytest.mark.timeout(1200), pytest.mark.xdist_group("compose")]  # It builds images.
+# It builds images.
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(1200), pytest.mark.xdist_group("compose")]
 
 SECRET = secrets.token_hex(16)
 ODD_KEY = 'keys/a b$HOME:"c"\n😀.key'

@@ -291,6 +291,8 @@ def test_a_port_in_use_gets_a_clear_error(place):
             serve(Settings.load(**place), "127.0.0.1", port)
 
 
+@pytest.mark.slow
+@pytest.mark.timeout(600)
 def test_schemathesis_finds_no_server_error_and_no_answer_outside_the_schema(
     open_box, place, tmp_path
 ):

@@ -104,11 +104,13 @@ def derived(image, made, instructions):
     return tag
 
 
+@pytest.mark.slow
 def test_a_users_own_image_is_run(made, open_box, image):
     box = open_box(image=derived(image, made, "ENV FLAVOUR=mine"), preload=[])
     assert box.bash("echo $FLAVOUR").stdout == "mine\n"
 
 
+@pytest.mark.slow
 def test_an_image_that_is_no_gateway_is_reported_with_its_last_words(made, open_box, image):
     box = open_box(image=derived(image, made, 'ENTRYPOINT ["echo", "something else"]'))
     with pytest.raises(CellblockError, match=r"(?s)ended as it started.*something else"):

@@ -47,7 +47,7 @@ def test_an_installed_copy_runs_a_cell(source, shared, image, tmp_path):
         done = subprocess.run(
             words, cwd=shared["workspace"], env=env, capture_output=True, text=True
         )
-        assert f"{site}/cellblock/gateway/image.py" in done.stderr
+        assert f"{site}/cellblock/backends/docker/image.py" in done.stderr
         assert f"{ROOT}/controller/cellblock" not in done.stderr
         return done.returncode, done.stdout
 

@@ -29,6 +29,7 @@ def codes(job):
     return [notice.code for notice in job.report.notices]
 
 
+@pytest.mark.slow
 def test_a_job_outlasts_every_idle_limit_and_its_callers_and_keeps_each_line(open_box, place):
     limits = {"timeout": 1, "idle_timeout": 1, "sweep_interval": 0.5, "gateway_idle_timeout": 1}
     open_box(**limits)

@@ -44,10 +44,12 @@ def test_a_direct_folder_is_the_hosts_own_and_a_data_folder_is_read_only(open_bo
 def test_a_link_in_the_way_of_a_direct_folder_stops_one_start_and_is_removed(open_box, place):
     fill(place["workspace"], {"live/db/a": "1"})
     box = open_box(preload=[], direct=["live/db"])
-    user = box.bash("id -u").stdout.strip()
+    user = box.session("keeps-the-volume").bash("id -u").stdout.strip()
+    box.close()
     with engine() as api:
         [found] = api.containers(filters={"label": f"cellblock.workspace={place['workspace']}"})
-        swap = "cd /workspace && mv live moved && ln -s moved live"
+        # The keeper would move the folder back, if code did not stop it first.
+        swap = "kill -STOP -1; cd /workspace && mv live moved && ln -s moved live"
         subprocess.run(["docker", "exec", "-u", user, found["Id"], "sh", "-c", swap], check=True)
         api.remove_container(found["Id"], force=True, v=True)
     box = open_box(preload=[], direct=["live/db"])
