@@ -8,6 +8,7 @@ import sys
 
 import pytest
 
+from appliance import hand_over
 from cellblock import Sandbox
 from cellblock.backends import spec
 from cellblock.backends.docker import render
@@ -194,6 +195,7 @@ def test_without_the_lists_and_the_history_each_check_of_them_fails(examined, pl
     ],
 )
 def test_a_list_that_covers_the_whole_workspace_fails_nothing(examined, place, setting, skipped):
+    hand_over(place["workspace"])  # Code runs as a direct folder's owner.
     checks = examined(**{setting: ["."]})
     assert (failures(checks), list(place["workspace"].iterdir())) == ({}, [])
     assert {name for name in GUARANTEES if checks[name].status == "skip"} == skipped

@@ -1,6 +1,7 @@
 """Code that was written as a script works in a cell, on our kernel and on a stock one."""
 
 import math
+import sys
 import uuid
 
 import pytest
@@ -33,9 +34,11 @@ if __name__ == "__main__":
 @pytest.fixture(scope="module")
 def local(tmp_path_factory):
     place = {name: tmp_path_factory.mktemp(name) for name in ("workspace", "home")}
-    with Sandbox(**place, backend="local") as box:
-        yield box
-        box.stop_gateway()
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("VIRTUAL_ENV", sys.prefix)
+        with Sandbox(**place, backend="local") as box:
+            yield box
+            box.stop_gateway()
 
 
 @pytest.fixture(params=["box", pytest.param("local", marks=pytest.mark.slow)])
