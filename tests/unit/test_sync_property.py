@@ -418,7 +418,13 @@ def play(folder, seed):
     shutil.rmtree(folder)
 
 
-@pytest.mark.parametrize("seed", range(10))
+FOLDER_IS_MOVED_IN_MID_WRITE = (2792, 4725, 5953)
+FILE_IS_REWRITTEN_IN_MID_APPEND = (3906, 6722)
+
+
+@pytest.mark.parametrize(
+    "seed", [*range(10), *FOLDER_IS_MOVED_IN_MID_WRITE, *FILE_IS_REWRITTEN_IN_MID_APPEND]
+)
 def test_the_trees_converge_and_nothing_is_lost(tmp_path, seed):
     play(tmp_path / "pair", seed)
 

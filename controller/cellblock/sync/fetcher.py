@@ -149,6 +149,8 @@ class Fetcher:
             if draft and self._is_tail(path, draft[1])
         }
         with self._entry.changing(map(parts_of, paths), in_place) as batch:
+            # The history went by path. A folder that has been moved since is not what it saved.
+            self._host.tree.release()
             for path in paths:
                 old = self._on_host.get(path)
                 if not batch.covers(parts_of(path)):

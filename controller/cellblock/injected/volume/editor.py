@@ -39,7 +39,7 @@ else:
 
 
 class Changed(OSError):
-    """The path is no longer the version expected. Nothing was done to it."""
+    """The path is no longer the version expected. Only `extend` may have touched it."""
 
 
 def is_race(error: OSError) -> bool:
@@ -179,10 +179,11 @@ class Editor:
                 raise Changed
             for offset in range(0, size, CHUNK):
                 write_all(descriptor, os.pread(tail, CHUNK, offset))
-            # With another writer's bytes in it, the next look must find it changed.
             extended = self.finish_file(descriptor, mode, modified)
-            extended = extended._replace(size=expected.size + size)
             self.flush(descriptor)
+            if extended.size != expected.size + size:  # Another writer got in: it is a conflict.
+                self.tree.watch.touched.add(path)
+                raise Changed
         finally:
             os.close(descriptor)
         self.tree.note(path, extended)
