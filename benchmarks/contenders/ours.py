@@ -112,7 +112,8 @@ class McpSession(Session):
     async def read(self, reply: CallToolResult) -> Output:
         if reply.is_error:
             raise RuntimeError(f"The tool failed: {reply.content}")
-        return Output(reply.content[0].text)
+        text = reply.content[0].text
+        return Output("" if text == "(no output)" else text)
 
     async def close(self) -> None:
         await self._client.call_tool("session", {"action": "close", "session": self._name})
